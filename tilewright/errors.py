@@ -1,0 +1,33 @@
+"""The errors that a user can cause. The CLI prints them without a traceback."""
+
+
+class Error(Exception):
+    """The base of every error that Tilewright raises on purpose."""
+
+
+class ProgramError(Error):
+    """A TIR program is malformed, or cannot be compiled."""
+
+
+class ScriptError(ProgramError):
+    """Script text does not describe a program."""
+
+
+class ScheduleError(Error):
+    """A schedule step was refused. The schedule is unchanged."""
+
+
+class ModelError(Error):
+    """A model or module file is missing, corrupt or unsupported."""
+
+
+class ArgumentError(Error):
+    """An argument or input has the wrong name, shape, dtype or value."""
+
+
+class ExecutionError(Error):
+    """A program stopped while running, as on an index out of range."""
+
+
+class RPCError(Error):
+    """A device could not be reached, or could not do a job."""

@@ -1,0 +1,71 @@
+"""Element types, named as in NumPy. A suffix makes a vector: `float32x8` has eight lanes."""
+
+from functools import cache
+
+from tilewright.errors import ProgramError
+
+INDEX = "int64"  # the one type of loop variables, extents and indices
+BOOL = "bool"
+HANDLE = "handle"  # an address
+
+FLOATS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
+SIGNED = {f"int{width}": width for width in (8, 16, 32, 64)}
+UNSIGNED = {f"uint{width}": width for width in (8, 16, 32, 64)}
+SCALARS = {**FLOATS, **SIGNED, **UNSIGNED, BOOL: 8, HANDLE: 64}
+
+
+@cache
+def parse(dtype: str) -> tuple[str, int]:
+    """The scalar type and the number of lanes."""
+    name, vector, count = dtype.partition("x")
+    if name not in SCALARS or (vector and not (count.isdecimal() and int(count) > 1)):
+        raise ProgramError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(SCALARS)}")
+    return name, int(count or 1)
+
+
+def scalar(dtype: str) -> str:
+    return parse(dtype)[0]
+
+
+def lanes(dtype: str) -> int:
+    return parse(dtype)[1]
+
+
+def with_lanes(dtype: str, count: int) -> str:
+    return scalar(dtype) if count == 1 else f"{scalar(dtype)}x{count}"
+
+
+def bits(dtype: str) -> int:
+    """The bits that one lane takes in memory."""
+    return SCALARS[scalar(dtype)]
+
+
+def itemsize(dtype: str) -> int:
+    return bits(dtype) // 8 * lanes(dtype)
+
+
+def is_float(dtype: str) -> bool:
+    return scalar(dtype) in FLOATS
+
+
+def is_signed(dtype: str) -> bool:
+    return scalar(dtype) in SIGNED
+
+
+def is_integer(dtype: str) -> bool:
+    return scalar(dtype) in SIGNED or scalar(dtype) in UNSIGNED
+
+
+@cache
+def integer_range(dtype: str) -> tuple[int, int]:
+    """The least and greatest value."""
+    span = 1 << bits(dtype)
+    return (-span // 2, span // 2 - 1) if is_signed(dtype) else (0, span - 1)
+
+
+def common(first: str, second: str) -> str:
+    """The scalar type in which two operands meet: floats over integers, then the wider."""
+    first, second = scalar(first), scalar(second)
+    if {first, second} == {"float16", "bfloat16"}:
+        return "float32"
+    return max(first, second, key=lambda t: (t in FLOATS, t != BOOL, SCALARS[t], t in UNSIGNED))

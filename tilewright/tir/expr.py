@@ -1,0 +1,510 @@
+"""Expressions and buffers.
+
+Expressions are immutable and interned, so two are the same exactly when `a is b`. Variables and
+buffers are never merged by name. The operators `+`, `<`, `==` and so on build expressions.
+"""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+from tilewright.errors import ProgramError
+from tilewright.tir import dtypes
+from tilewright.tir.dtypes import BOOL, HANDLE, INDEX
+
+if TYPE_CHECKING:
+    from tilewright.tir.linear import Linear
+
+ExprLike: TypeAlias = "Expr | int | float"
+COMPARISONS = frozenset({"==", "!=", "<", "<="})
+
+_Node = TypeVar("_Node", bound="Expr")
+_NOTHING: frozenset[Any] = frozenset()
+_interned: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
+_serials = itertools.count()
+
+
+def _operator(op: str, *, swap: bool = False) -> Callable[[Expr, ExprLike], Expr]:
+    if swap:
+        return lambda self, other: binary(op, other, self)
+    return lambda self, other: binary(op, self, other)
+
+
+class Expr:
+    """A value. `vars` and `buffers` hold every variable and buffer that it mentions."""
+
+    __slots__ = ("dtype", "operands", "vars", "buffers", "form", "order", "__weakref__")
+    __array_ufunc__ = None  # so that `np.float32(2) * expr` comes to `__rmul__`
+
+    dtype: str
+    operands: tuple[Expr, ...]
+    vars: frozenset[Var]
+    buffers: frozenset[Buffer]
+    form: Linear | None  # kept by `linear.linear`
+    order: tuple[Any, ...] | None  # kept by `linear.sort_key`
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        """The same kind of node over other operands, with constants folded."""
+        return self
+
+    __add__, __radd__ = _operator("+"), _operator("+", swap=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", swap=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", swap=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swap=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swap=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", swap=True)
+    __and__, __rand__ = _operator("&"), _operator("&", swap=True)
+    __or__, __ror__ = _operator("|"), _operator("|", swap=True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", swap=True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", swap=True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", swap=True)
+    __lt__, __gt__ = _operator("<"), _operator("<", swap=True)
+    __le__, __ge__ = _operator("<="), _operator("<=", swap=True)
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Expr:  # type: ignore[override]
+        return binary("==", self, other) if _is_operand(other) else NotImplemented  # type: ignore
+
+    def __ne__(self, other: object) -> Expr:  # type: ignore[override]
+        return binary("!=", self, other) if _is_operand(other) else NotImplemented  # type: ignore
+
+    def __neg__(self) -> Expr:
+        return self * -1 if dtypes.is_float(self.dtype) else 0 - self
+
+    def __invert__(self) -> Expr:
+        if dtypes.scalar(self.dtype) == BOOL:
+            return negate(self)
+        return self ^ Const(-1, dtypes.scalar(self.dtype))
+
+    def __bool__(self) -> bool:
+        """`==` and `!=` test identity, which lets expressions sit in lists and tuples."""
+        if isinstance(self, Const):
+            return bool(self.value)
+        if isinstance(self, Binary) and self.op in ("==", "!="):
+            return (self.a is self.b) == (self.op == "==")
+        raise ProgramError(
+            f"`{self}` has no truth value until the program runs; use if_then_else, all or any"
+        )
+
+    def __repr__(self) -> str:
+        from tilewright.tir.printer import script
+
+        return script(self)
+
+    def astype(self, dtype: str) -> Expr:
+        return cast(self, dtype)
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, Expr | numbers.Real | np.bool_)
+
+
+def _new(kind: type[_Node], dtype: str, operands: tuple[Expr, ...]) -> _Node:
+    node = object.__new__(kind)
+    variables = buffers = _NOTHING
+    for operand in operands:
+        if operand.vars:
+            variables = variables | operand.vars if variables else operand.vars
+        if operand.buffers:
+            buffers = buffers | operand.buffers if buffers else operand.buffers
+    node.dtype, node.operands, node.vars, node.buffers = dtype, operands, variables, buffers
+    node.form = node.order = None
+    return node
+
+
+class Var(Expr):
+    """A loop variable, block axis, size, scalar parameter or local binding."""
+
+    __slots__ = ("name", "serial")
+    name: str
+    serial: int
+
+    def __new__(cls, name: str, dtype: str = INDEX) -> Var:
+        node = _new(cls, dtype, ())
+        node.name, node.serial, node.vars = name, next(_serials), frozenset((node,))
+        return node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Var, (self.name, self.dtype)
+
+
+class Const(Expr):
+    """A scalar, rounded or wrapped to its dtype."""
+
+    __slots__ = ("value",)
+    __match_args__ = ("value",)
+    value: Any  # an int, a float or a bool, as the dtype says
+
+    def __new__(cls, value: float, dtype: str = INDEX) -> Const:
+        if dtype in dtypes.FLOATS:
+            with np.errstate(over="ignore"):
+                value = float(np.dtype(dtype).type(value))
+            key: tuple[object, ...] = (dtype, value.hex())  # Python equates 0.0 with -0.0
+        else:
+            if dtype == BOOL:
+                value = bool(value)
+            else:
+                least, most = dtypes.integer_range(dtype)
+                value = (int(value) - least) % (most - least + 1) + least
+            key = (dtype, value)
+        node: Const | None = _interned.get(key)
+        if node is None:
+            node = _interned[key] = _new(cls, dtype, ())
+            node.value = value
+        return node
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(self.value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Const, (self.value, self.dtype)
+
+
+class Binary(Expr):
+    """`a op b`, on operands of one dtype.
+
+    `+ - *` wrap on integers, and `/` is for floats. `//` and `%` round down; `truncdiv` and
+    `truncmod` round toward zero. Integer division by zero stops the program. `min` and `max`
+    pass on a NaN. `and` and `or` evaluate `b` only if it decides. `& | ^` work on bits. `<<` and
+    `>>` by a negative count, or by the width or more, shift every bit out.
+    """
+
+    __slots__ = ("op", "a", "b")
+    __match_args__ = ("op", "a", "b")
+    op: str
+    a: Expr
+    b: Expr
+
+    def __new__(cls, op: str, a: Expr, b: Expr) -> Binary:
+        key = (op, id(a), id(b))  # a node keeps its operands, and so their ids, alive
+        node: Binary | None = _interned.get(key)
+        if node is None:
+            dtype = dtypes.with_lanes(BOOL, dtypes.lanes(a.dtype)) if op in COMPARISONS else a.dtype
+            node = _interned[key] = _new(cls, dtype, (a, b))
+            node.op, node.a, node.b = op, a, b
+        return node
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return binary(self.op, operands[0], operands[1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Binary, (self.op, self.a, self.b)
+
+
+def _intern(kind: type[_Node], dtype: str, operands: tuple[Expr, ...], **fields: object) -> _Node:
+    key = (kind, dtype, *map(id, operands), *fields.values())
+    node: _Node | None = _interned.get(key)
+    if node is None:
+        node = _new(kind, dtype, operands)
+        for name, value in fields.items():
+            setattr(node, name, value)
+        if "buffer" in fields:
+            node.buffers = node.buffers | {fields["buffer"]}  # type: ignore[assignment]
+        _interned[key] = node
+    return node
+
+
+class Cast(Expr):
+    """`value` as another dtype. A float becomes an integer toward zero, saturating, NaN as 0."""
+
+    __slots__ = ()
+
+    def __new__(cls, value: Expr, dtype: str) -> Cast:
+        return _intern(cls, dtype, (value,))
+
+    @property
+    def value(self) -> Expr:
+        return self.operands[0]
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return cast(operands[0], dtypes.scalar(self.dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cast, (self.value, self.dtype)
+
+
+class Select(Expr):
+    """`then if condition else otherwise`. Only the chosen side is evaluated, lane by lane."""
+
+    __slots__ = ()
+
+    def __new__(cls, condition: Expr, then: Expr, otherwise: Expr) -> Select:
+        return _intern(cls, then.dtype, (condition, then, otherwise))
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return select(*operands)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Select, self.operands
+
+
+class Call(Expr):
+    """A named operation on `operands`; `intrinsics.py` lists them.
+
+    `text` is the symbol of an external call, or the message of a check.
+    """
+
+    __slots__ = ("op", "text")
+    __match_args__ = ("op", "operands")
+    op: str
+    text: str
+
+    def __new__(cls, op: str, operands: Sequence[Expr], dtype: str, text: str = "") -> Call:
+        return _intern(cls, dtype, tuple(operands), op=op, text=text)
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        if self.op == "require" and operands[1] is TRUE:
+            return operands[0]
+        return Call(self.op, operands, self.dtype, self.text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.op, self.operands, self.dtype, self.text)
+
+
+class Load(Expr):
+    """`buffer[indices]`. A vector index loads one cell for each lane."""
+
+    __slots__ = ("buffer",)
+    __match_args__ = ("buffer", "operands")
+    buffer: Buffer
+
+    def __new__(cls, buffer: Buffer, indices: Sequence[Expr]) -> Load:
+        dtype = buffer.dtype
+        for index in indices:
+            if index.dtype != INDEX:
+                dtype = dtypes.with_lanes(dtype, dtypes.lanes(index.dtype))
+        return _intern(cls, dtype, tuple(indices), buffer=buffer)
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return self.operands
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return Load(self.buffer, operands)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Load, (self.buffer, self.operands)
+
+
+class Address(Expr):
+    """The address of a cell, for a call that may read, or also write, any cell of the buffer."""
+
+    __slots__ = ("buffer", "writable")
+    buffer: Buffer
+    writable: bool
+
+    def __new__(cls, buffer: Buffer, indices: Sequence[Expr], writable: bool = True) -> Address:
+        return _intern(cls, HANDLE, tuple(indices), buffer=buffer, writable=writable)
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return self.operands
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return Address(self.buffer, operands, self.writable)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Address, (self.buffer, self.operands, self.writable)
+
+
+class Ramp(Expr):
+    """The vector `base, base + stride, base + 2 * stride, ...`."""
+
+    __slots__ = ()
+
+    def __new__(cls, base: Expr, stride: Expr, lanes: int) -> Ramp:
+        return _intern(cls, dtypes.with_lanes(base.dtype, lanes), (base, stride))
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return Ramp(operands[0], operands[1], dtypes.lanes(self.dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ramp, (*self.operands, dtypes.lanes(self.dtype))
+
+
+class Broadcast(Expr):
+    """The vector that has one scalar in every lane."""
+
+    __slots__ = ()
+
+    def __new__(cls, value: Expr, lanes: int) -> Broadcast:
+        return _intern(cls, dtypes.with_lanes(value.dtype, lanes), (value,))
+
+    @property
+    def value(self) -> Expr:
+        return self.operands[0]
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return Broadcast(operands[0], dtypes.lanes(self.dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Broadcast, (self.value, dtypes.lanes(self.dtype))
+
+
+class Buffer:
+    """A dense, row-major array of scalars. `scope` names the kind of memory that holds it."""
+
+    __slots__ = ("name", "shape", "dtype", "scope")
+
+    def __init__(
+        self, name: str, shape: Iterable[ExprLike], dtype: str = "float32", scope: str = "global"
+    ) -> None:
+        if dtypes.lanes(dtype) > 1:
+            raise ProgramError(f"buffer {name} must hold scalars, not {dtype}")
+        self.name, self.dtype, self.scope = name, dtype, scope
+        self.shape = tuple(map(as_index, shape))
+
+    def cell(self, indices: ExprLike | Sequence[ExprLike]) -> tuple[Expr, ...]:
+        """Subscripts as a tuple of indices, one for each axis."""
+        given = indices if isinstance(indices, Sequence) else (indices,)
+        if len(given) != len(self.shape):
+            raise ProgramError(f"{self.name} takes {len(self.shape)} indices, not {len(given)}")
+        return tuple(map(as_index, given))
+
+    def __getitem__(self, indices: ExprLike | Sequence[ExprLike]) -> Load:
+        return Load(self, self.cell(indices))
+
+    def __repr__(self) -> str:
+        return f"Buffer({self.name!r}, {self.shape}, {self.dtype!r})"
+
+
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+ZERO, ONE = Const(0), Const(1)
+
+
+def as_expr(value: ExprLike, beside: str | None = None) -> Expr:
+    """An expression for `value`. A Python number takes the dtype `beside`, if that can hold it."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return TRUE if value else FALSE
+    if not isinstance(value, numbers.Real):
+        raise ProgramError(f"expected a number or an expression, not {value!r}")
+    if beside and dtypes.is_float(beside):
+        return Const(float(value), dtypes.scalar(beside))
+    if not isinstance(value, int | np.integer):
+        return Const(float(value), "float32")
+    if beside and dtypes.is_integer(beside):
+        least, most = dtypes.integer_range(beside)
+        if least <= value <= most:
+            return Const(int(value), dtypes.scalar(beside))
+    return Const(int(value))
+
+
+def as_index(value: ExprLike) -> Expr:
+    index = as_expr(value)
+    if index.dtype != INDEX and dtypes.is_float(index.dtype):
+        raise ProgramError(f"an index or extent must be an integer, but `{index}` is {index.dtype}")
+    return cast(index, INDEX)
+
+
+def cast(value: ExprLike, dtype: str) -> Expr:
+    """Convert each lane of `value`; a vector `dtype` also broadcasts a scalar."""
+    expr = as_expr(value, dtype if not isinstance(value, float) or dtypes.is_float(dtype) else None)
+    if expr.dtype == dtype:
+        return expr
+    target, lanes = dtypes.parse(dtype)
+    if isinstance(expr, Const) and (dtypes.is_float(target) or not dtypes.is_float(expr.dtype)):
+        expr = Const(expr.value, target)
+    elif dtypes.scalar(expr.dtype) != target:
+        expr = Cast(expr, dtypes.with_lanes(target, dtypes.lanes(expr.dtype)))
+    if lanes == 1 or expr.dtype == dtype:
+        return expr
+    if dtypes.lanes(expr.dtype) > 1:
+        raise ProgramError(f"cannot mix {expr.dtype} with {dtype}: their lanes differ")
+    return Broadcast(expr, lanes)
+
+
+def unify(a: ExprLike, b: ExprLike) -> tuple[Expr, Expr]:
+    """Both operands in the dtype where they meet."""
+    first = a if isinstance(a, Expr) else as_expr(a, b.dtype if isinstance(b, Expr) else None)
+    second = b if isinstance(b, Expr) else as_expr(b, first.dtype)
+    if first.dtype == second.dtype:
+        return first, second
+    lanes = max(dtypes.lanes(first.dtype), dtypes.lanes(second.dtype))
+    dtype = dtypes.with_lanes(dtypes.common(first.dtype, second.dtype), lanes)
+    return cast(first, dtype), cast(second, dtype)
+
+
+_FOLD_INTEGERS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv,
+    "%": operator.mod, "min": min, "max": max, "&": operator.and_, "|": operator.or_,
+    "^": operator.xor, "==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le,
+    "truncdiv": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
+    "truncmod": lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1),
+}  # fmt: skip
+DIVISIONS = frozenset({"//", "%", "truncdiv", "truncmod"})
+_ON_BOOLS = {"&": "and", "|": "or", "min": "and", "max": "or", "*": "and", "+": "or", "^": "!="}
+
+
+def binary(op: str, a: ExprLike, b: ExprLike) -> Expr:
+    """`a op b`, with dtypes unified and integer constants folded."""
+    if not (isinstance(a, Expr) and isinstance(b, Expr) and a.dtype == b.dtype):
+        a, b = unify(a, b)
+    if a.dtype != INDEX:
+        if dtypes.is_float(a.dtype):
+            if op in ("&", "|", "^", "<<", ">>", "and", "or"):
+                raise ProgramError(f"`{op}` does not apply to {a.dtype}")
+            return Binary(op, a, b)
+        if dtypes.scalar(a.dtype) == BOOL:
+            return _logical(_ON_BOOLS.get(op, op), a, b)
+    if op == "/":
+        raise ProgramError("`/` does not apply to integers; use `//`, or cast to a float")
+    if op in ("and", "or"):
+        return _logical(op, cast(a, BOOL), cast(b, BOOL))
+    if isinstance(b, Const):
+        if isinstance(a, Const) and op in _FOLD_INTEGERS and (b.value or op not in DIVISIONS):
+            value = _FOLD_INTEGERS[op](a.value, b.value)
+            return Const(value, BOOL if op in COMPARISONS else a.dtype)
+        if (b.value == 0 and op in ("+", "-")) or (b.value == 1 and op in ("*", "//")):
+            return a
+    elif isinstance(a, Const) and ((a.value == 0 and op == "+") or (a.value == 1 and op == "*")):
+        return b
+    return Binary(op, a, b)
+
+
+def _logical(op: str, a: Expr, b: Expr) -> Expr:
+    if op in COMPARISONS:
+        if isinstance(a, Const) and isinstance(b, Const):
+            return Const(_FOLD_INTEGERS[op](a.value, b.value), BOOL)
+        return Binary(op, a, b)
+    if op not in ("and", "or"):
+        raise ProgramError(f"`{op}` does not apply to bool; cast to an integer first")
+    neutral, decisive = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+    if a is decisive or b is decisive:
+        return decisive
+    return b if a is neutral else a if b is neutral or a is b else Binary(op, a, b)
+
+
+def negate(condition: ExprLike) -> Expr:
+    """`not condition`, pushed into comparisons of integers."""
+    match cast(condition, BOOL):
+        case Binary("and" | "or" as op, a, b):
+            return binary("or" if op == "and" else "and", negate(a), negate(b))
+        case Binary("==" | "!=" as op, a, b):
+            return Binary("!=" if op == "==" else "==", a, b)
+        case Binary("<" | "<=" as op, a, b) if not dtypes.is_float(a.dtype):
+            return Binary("<=" if op == "<" else "<", b, a)
+        case other:
+            return binary("==", other, FALSE)
+
+
+def select(condition: ExprLike, then: ExprLike, otherwise: ExprLike) -> Expr:
+    """`then if condition else otherwise`."""
+    condition = cast(condition, BOOL)
+    then, otherwise = unify(then, otherwise)
+    if isinstance(condition, Const):
+        return then if condition.value else otherwise
+    dtype = dtypes.with_lanes(then.dtype, max(map(dtypes.lanes, (condition.dtype, then.dtype))))
+    return Select(condition, cast(then, dtype), cast(otherwise, dtype))

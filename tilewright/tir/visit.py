@@ -1,0 +1,225 @@
+"""Walking and rewriting programs. A rewrite that changes nothing returns the same node."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from operator import is_
+from typing import Any, TypeVar, overload
+
+from tilewright.tir.expr import Address, Buffer, Expr, Load, Var
+from tilewright.tir.stmt import (
+    Allocate,
+    Attr,
+    Axis,
+    Block,
+    Evaluate,
+    For,
+    If,
+    Let,
+    Region,
+    Seq,
+    Stmt,
+    Store,
+    While,
+    guarded,
+    seq,
+)
+
+_Stmt = TypeVar("_Stmt", bound=Stmt)
+
+_CHILDREN: dict[type, Callable[[Any], tuple[Stmt, ...]]] = {
+    **dict.fromkeys((For, While, Let, Allocate, Attr), lambda s: (s.body,)),
+    **dict.fromkeys((Store, Evaluate), lambda s: ()),
+    Seq: lambda s: s.stmts,
+    If: lambda s: (s.body, s.otherwise) if s.otherwise else (s.body,),
+    Block: lambda s: (s.init, s.body) if s.init else (s.body,),
+}
+_WITH_CHILDREN: dict[type, Callable[[Any, Sequence[Stmt]], Stmt]] = {
+    **dict.fromkeys((While, Let, Attr), lambda s, new: replace(s, body=new[0])),
+    For: lambda s, new: For(s.var, s.extent, new[0], s.kind, s.annotations, s.thread),
+    Allocate: lambda s, new: Allocate(s.buffer, new[0]),
+    Seq: lambda s, new: seq(new),
+    If: lambda s, new: guarded(s.condition, *new),
+    Block: lambda s, new: replace(s, body=new[-1], init=new[0] if s.init else None),
+}
+_EXPRESSIONS: dict[type, Callable[[Any], tuple[Expr, ...]]] = {
+    **dict.fromkeys((If, While), lambda s: (s.condition,)),
+    **dict.fromkeys((Let, Evaluate), lambda s: (s.value,)),
+    For: lambda s: (s.extent,),
+    Seq: lambda s: (),
+    Store: lambda s: (*s.indices, s.value),
+    Allocate: lambda s: s.buffer.shape,
+    Attr: lambda s: (s.value,) if isinstance(s.value, Expr) else (),
+    Block: lambda s: (s.predicate, *(e for axis in s.axes for e in (axis.extent, axis.value))),
+}
+
+
+def children(stmt: Stmt) -> tuple[Stmt, ...]:
+    """The statements directly inside `stmt`, in the order in which they run."""
+    return _CHILDREN[type(stmt)](stmt)
+
+
+def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
+    """`stmt` around other children."""
+    return stmt if all(map(is_, new, children(stmt))) else _WITH_CHILDREN[type(stmt)](stmt, new)
+
+
+def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    return with_children(stmt, [change(child) for child in children(stmt)])
+
+
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
+    """The expressions that `stmt` itself evaluates, leaving out its children's."""
+    return _EXPRESSIONS[type(stmt)](stmt)
+
+
+def walk(stmt: Stmt) -> Iterator[Stmt]:
+    """`stmt` and every statement inside it, in program order."""
+    pending = [stmt]
+    while pending:
+        yield (current := pending.pop())
+        pending.extend(reversed(children(current)))
+
+
+def find_all(stmt: Stmt, kind: type[_Stmt]) -> list[_Stmt]:
+    return [found for found in walk(stmt) if isinstance(found, kind)]
+
+
+def subexpressions(expr: Expr) -> Iterator[Expr]:
+    """`expr` and each distinct expression inside it, left to right, outermost first."""
+    pending, seen = [expr], set()
+    while pending:
+        if (current := pending.pop()) not in seen:
+            seen.add(current)
+            yield current
+            pending.extend(reversed(current.operands))
+
+
+def rewrite(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """Apply `change` to every statement, innermost first."""
+    return change(with_children(stmt, [rewrite(child, change) for child in children(stmt)]))
+
+
+def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    operands = [change(operand) for operand in expr.operands]
+    return expr if all(map(is_, operands, expr.operands)) else expr.rebuild(operands)
+
+
+def expr_rewriter(
+    change: Callable[[Expr], Expr], within: Callable[[Expr], object] = lambda _: True
+) -> Callable[[Expr], Expr]:
+    """A function that applies `change` innermost first, skipping what `within` rejects."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(expr: Expr) -> Expr:
+        if not within(expr):
+            return expr
+        if (result := done.get(expr)) is None:
+            result = done[expr] = change(map_operands(expr, visit))
+        return result
+
+    return visit
+
+
+def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    """Apply `change` to the expressions of `stmt` itself, leaving its children alone."""
+    old = expressions(stmt)
+    new = [change(expr) for expr in old]
+    if isinstance(stmt, Block) and (stmt.reads or stmt.writes):
+        reads, writes = _map_regions(stmt.reads, change), _map_regions(stmt.writes, change)
+        stmt = replace(stmt, reads=reads, writes=writes)
+    if all(map(is_, new, old)):
+        return stmt
+    match stmt:
+        case Store():
+            return Store(stmt.buffer, tuple(new[:-1]), new[-1])
+        case If():
+            return guarded(new[0], stmt.body, stmt.otherwise)
+        case For():
+            return replace(stmt, extent=new[0])
+        case Block():
+            triples = zip(stmt.axes, new[1::2], new[2::2], strict=True)
+            axes = tuple(Axis(axis.var, extent, axis.kind, at) for axis, extent, at in triples)
+            return replace(stmt, predicate=new[0], axes=axes)
+        case Allocate(buffer, body):
+            resized = Buffer(buffer.name, new, buffer.dtype, buffer.scope)
+            return Allocate(resized, redirect(body, buffer, resized))
+        case While():
+            return While(new[0], stmt.body)
+    assert isinstance(stmt, Let | Evaluate | Attr)
+    return replace(stmt, value=new[0])
+
+
+def _map_regions(
+    regions: tuple[Region, ...] | None, change: Callable[[Expr], Expr]
+) -> tuple[Region, ...] | None:
+    return regions and tuple(
+        Region(r.buffer, tuple(map(change, r.starts)), tuple(map(change, r.extents)))
+        for r in regions
+    )
+
+
+@overload
+def substitute(node: Expr, values: Mapping[Var, Expr]) -> Expr: ...
+@overload
+def substitute(node: Stmt, values: Mapping[Var, Expr]) -> Stmt: ...
+def substitute(node: Expr | Stmt, values: Mapping[Var, Expr]) -> Expr | Stmt:
+    """Replace uses of variables, all at once."""
+    done: dict[Expr, Expr] = {**values}  # type: ignore[dict-item]
+    replaced = frozenset(values)
+
+    def visit(expr: Expr) -> Expr:
+        if replaced.isdisjoint(expr.vars):
+            return expr
+        if (result := done.get(expr)) is None:
+            result = done[expr] = expr.rebuild([visit(operand) for operand in expr.operands])
+        return result
+
+    if isinstance(node, Expr):
+        return visit(node)
+    return rewrite(node, lambda stmt: map_expressions(stmt, visit))
+
+
+def redirect(
+    stmt: Stmt,
+    old: Buffer,
+    new: Buffer,
+    reindex: Callable[[tuple[Expr, ...]], Sequence[Expr]] = lambda indices: indices,
+) -> Stmt:
+    """Make every access to `old[indices]` go to `new[reindex(indices)]`."""
+
+    def change(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.buffer is old:
+            return Load(new, reindex(expr.indices))
+        if isinstance(expr, Address) and expr.buffer is old:
+            return Address(new, reindex(expr.indices), expr.writable)
+        return expr
+
+    visit = expr_rewriter(change, within=lambda expr: old in expr.buffers)
+
+    def change_stmt(stmt: Stmt) -> Stmt:
+        stmt = map_expressions(stmt, visit)
+        if isinstance(stmt, Store) and stmt.buffer is old:
+            return Store(new, tuple(reindex(stmt.indices)), stmt.value)
+        if isinstance(stmt, Block) and any(
+            region.buffer is old for region in (*(stmt.reads or ()), *(stmt.writes or ()))
+        ):
+            return replace(stmt, reads=None, writes=None)
+        return stmt
+
+    return rewrite(stmt, change_stmt)
+
+
+def used_vars(stmt: Stmt) -> set[Var]:
+    """Every variable that an expression in `stmt` mentions."""
+    return {var for inner in walk(stmt) for expr in expressions(inner) for var in expr.vars}
+
+
+def used_buffers(stmt: Stmt) -> set[Buffer]:
+    """Every buffer that `stmt` reads or writes."""
+    found: set[Buffer] = set()
+    for inner in walk(stmt):
+        if isinstance(inner, Store):
+            found.add(inner.buffer)
+        for expr in expressions(inner):
+            found |= expr.buffers
+    return found
