@@ -1,0 +1,300 @@
+"""Tensor expressions: say what each cell of a tensor is, and get the loops that compute it.
+
+A = te.placeholder((n, 64), name="A")
+k = te.reduce_axis((0, 64), name="k")
+B = te.compute((n,), lambda i: te.sum(A[i, k], axis=k), name="B")
+func = te.create_prim_func([A, B])
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+from tilewright.errors import ProgramError
+from tilewright.tir import dtypes, intrinsics
+from tilewright.tir.expr import (
+    Buffer,
+    Const,
+    Expr,
+    ExprLike,
+    Load,
+    Var,
+    as_expr,
+    as_index,
+    binary,
+    cast,
+    select,
+)
+from tilewright.tir.stmt import (
+    Allocate,
+    Annotations,
+    Axis,
+    AxisKind,
+    Block,
+    For,
+    PrimFunc,
+    Stmt,
+    Store,
+    seq,
+)
+from tilewright.tir.visit import expr_rewriter, subexpressions, substitute
+
+ShapeLike: TypeAlias = "ExprLike | Sequence[ExprLike]"
+
+
+class ReduceAxis(Var):
+    """A variable that a reduction runs over: `extent` values, from `start`."""
+
+    __slots__ = ("start", "extent")
+    start: Expr
+    extent: Expr
+
+
+@dataclass(slots=True, eq=False)
+class Reduce:
+    """`value` combined by the binary operator `op`, over `axes` that each run from 0."""
+
+    op: str
+    value: Expr
+    axes: dict[Var, Expr]  # with their extents
+
+
+@dataclass(slots=True, eq=False)
+class Stage:
+    """How a tensor's cell at `axes` is computed: `value`, combined by `op` over `reduce_axes`."""
+
+    axes: tuple[Var, ...]
+    value: Expr
+    op: str
+    reduce_axes: dict[Var, Expr]
+    tag: str
+    annotations: Annotations
+
+
+class Tensor(Buffer):
+    """A buffer that knows how its cells are computed. A placeholder has no `stage`."""
+
+    __slots__ = ("stage",)
+
+    def __init__(
+        self, name: str, shape: Iterable[ExprLike], dtype: str, stage: Stage | None = None
+    ) -> None:
+        super().__init__(name, shape, dtype)
+        self.stage = stage
+
+    def __call__(self, *indices: ExprLike) -> Load:
+        return self[indices]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensors that this one reads, in the order in which it mentions them."""
+        read = dict.fromkeys(load.buffer for load in loads(self.stage.value)) if self.stage else ()
+        return [buffer for buffer in read if isinstance(buffer, Tensor)]
+
+
+def loads(value: Expr) -> list[Load]:
+    return [part for part in subexpressions(value) if isinstance(part, Load)]
+
+
+def var(name: str = "n", dtype: str = dtypes.INDEX) -> Var:
+    """A size or a scalar parameter. Sizes are 64 bits wide, even where "int32" is asked for."""
+    return Var(name, dtypes.INDEX if dtype == "int32" else dtype)
+
+
+size_var = var
+
+
+def const(value: float, dtype: str = "int32") -> Const:
+    return Const(value, dtype)
+
+
+def _extents(shape: ShapeLike) -> tuple[Expr, ...]:
+    return tuple(map(as_index, shape if isinstance(shape, Sequence) else (shape,)))
+
+
+def placeholder(shape: ShapeLike, dtype: str | None = None, name: str = "placeholder") -> Tensor:
+    """A tensor that the caller supplies."""
+    return Tensor(name, _extents(shape), dtype or "float32")
+
+
+def reduce_axis(dom: tuple[ExprLike, ExprLike], name: str = "k") -> ReduceAxis:
+    """An axis to reduce over, which runs through `range(*dom)`."""
+    axis = ReduceAxis(name)
+    assert isinstance(axis, ReduceAxis)
+    axis.start = as_index(dom[0])
+    axis.extent = as_index(dom[1]) - axis.start
+    return axis
+
+
+def compute(
+    shape: ShapeLike,
+    fcompute: Callable[..., ExprLike | Reduce],
+    name: str = "compute",
+    tag: str = "",
+    attrs: Annotations | None = None,
+    varargs_names: Sequence[str] | None = None,
+) -> Tensor:
+    """The tensor whose cell at some indices is `fcompute(*indices)`; `attrs` annotate its block."""
+    extents = _extents(shape)
+    axes = tuple(map(Var, varargs_names or _axis_names(fcompute, len(extents), name)))
+    cell = fcompute(*axes)
+    if not isinstance(cell, Reduce):
+        cell = Reduce("", as_expr(cell), {})
+    for used in cell.value.vars:
+        if isinstance(used, ReduceAxis):
+            raise ProgramError(f"{name} uses the axis {used.name} outside a reduction over it")
+    stage = Stage(axes, cell.value, cell.op, cell.axes, tag, attrs or {})
+    return Tensor(name, extents, cell.value.dtype, stage)
+
+
+def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
+    parameters = inspect.signature(fcompute).parameters.values()
+    names = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    if len(names) <= rank and [p for p in parameters if p.kind is p.VAR_POSITIONAL]:
+        names += [f"i{axis}" for axis in range(len(names), rank)]
+    if len(names) != rank:
+        raise ProgramError(f"{name} has {rank} axes, but its function takes {len(names)} indices")
+    return names
+
+
+def identity(op: str, dtype: str) -> Const:
+    """What a reduction by `op` starts from."""
+    if op in ("+", "*") or dtype == dtypes.BOOL:
+        return Const(op in ("*", "min"), dtype)
+    return intrinsics.lowest(dtype) if op == "max" else intrinsics.highest(dtype)
+
+
+def reduce(op: str, value: ExprLike, axis: Var | Sequence[Var], where: ExprLike = True) -> Reduce:
+    """Combine `value` by `op` over reduce axes, leaving out the points that fail `where`."""
+    cell = as_expr(value)
+    cell = select(where, cell, identity(op, cell.dtype))
+    axes: dict[Var, Expr] = {}
+    shifted: dict[Var, Expr] = {}
+    for given in axis if isinstance(axis, Sequence) else (axis,):
+        if not isinstance(given, ReduceAxis):
+            raise ProgramError(f"cannot reduce over {given!r}: make the axis with te.reduce_axis")
+        axes[fresh := Var(given.name)] = given.extent
+        shifted[given] = fresh + given.start
+    return Reduce(op if axes else "", substitute(cell, shifted), axes)
+
+
+def _extreme(op: str, value: ExprLike, axis: Any, where: ExprLike = True) -> Any:
+    """A reduction; or, given a second value in place of axes, the extreme of the two."""
+    if isinstance(axis, ReduceAxis | Sequence):
+        return reduce(op, value, axis, where)
+    return binary(op, value, axis)
+
+
+sum, prod = partial(reduce, "+"), partial(reduce, "*")
+max, min = partial(_extreme, "max"), partial(_extreme, "min")
+if_then_else = select
+min_value, max_value = intrinsics.lowest, intrinsics.highest
+floordiv = indexdiv = partial(binary, "//")
+floormod = indexmod = partial(binary, "%")
+truncdiv, truncmod = partial(binary, "truncdiv"), partial(binary, "truncmod")
+exp, log, log2, log10, sqrt, erf, power = (
+    partial(intrinsics.maths, op) for op in ("exp", "log", "log2", "log10", "sqrt", "erf", "pow")
+)
+sin, cos, tan, asin, acos, atan, sinh, cosh, tanh = (
+    partial(intrinsics.maths, op)
+    for op in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")
+)
+floor, ceil, trunc, round, abs = (
+    partial(intrinsics.maths, op) for op in ("floor", "ceil", "trunc", "round", "abs")
+)
+
+
+def all(*conditions: ExprLike) -> Expr:
+    return intrinsics.all_of(conditions)
+
+
+def any(*conditions: ExprLike) -> Expr:
+    return intrinsics.any_of(conditions)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+def rsqrt(x: Expr) -> Expr:
+    return 1 / sqrt(x)
+
+
+def isnan(x: Expr) -> Expr:
+    return x != x
+
+
+def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """`outputs` and every tensor that they need, each after those that it reads."""
+    done: dict[Tensor, None] = {}
+    pending = [(tensor, False) for tensor in reversed(list(outputs))]
+    while pending:
+        tensor, ready = pending.pop()
+        if ready:
+            done[tensor] = None
+        elif tensor not in done:
+            pending.append((tensor, True))
+            pending.extend((source, False) for source in reversed(tensor.inputs))
+    return list(done)
+
+
+def create_prim_func(tensors: Sequence[Tensor | Var]) -> PrimFunc:
+    """The function with these parameters that computes those of them that are not placeholders.
+
+    Each stage becomes one block under its own loops. Stages that are not listed are allocated.
+    """
+    listed = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+    if len(set(listed)) != len(listed):
+        raise ProgramError("a tensor is listed twice as a parameter")
+    buffers: dict[Buffer, Buffer] = {}
+    taken = {"root"}
+    for tensor in (needed := in_order(listed)):
+        if tensor.stage is None and tensor not in listed:
+            raise ProgramError(f"the placeholder {tensor.name} is read, but is not a parameter")
+        name, count = tensor.name, 0
+        while name in taken:
+            name = f"{tensor.name}_{(count := count + 1)}"
+        taken.add(name)
+        buffers[tensor] = Buffer(name, tensor.shape, tensor.dtype)
+    body = seq(_loop_nest(t.stage, buffers[t], buffers) for t in needed if t.stage)
+    for tensor in reversed(needed):
+        if tensor not in listed:
+            body = Allocate(buffers[tensor], body)
+    params = tuple(buffers[param] if isinstance(param, Tensor) else param for param in tensors)
+    return PrimFunc(params, Block("root", (), body))
+
+
+def _loop_nest(stage: Stage, target: Buffer, buffers: dict[Buffer, Buffer]) -> Stmt:
+    extents = {**dict(zip(stage.axes, target.shape, strict=True)), **stage.reduce_axes}
+    inside = {axis: Var(f"v_{axis.name}") for axis in extents}
+    loops = {axis: Var(axis.name) for axis in extents}
+
+    def rename(expr: Expr) -> Expr:
+        if isinstance(expr, Load):
+            return Load(buffers[expr.buffer], expr.indices)
+        return inside.get(expr, expr) if isinstance(expr, Var) else expr
+
+    visit = expr_rewriter(rename)
+    cell = tuple(inside[axis] for axis in stage.axes)
+    value, init = visit(stage.value), None
+    if stage.op:
+        init = Store(target, cell, identity(stage.op, target.dtype))
+        value = cast(binary(stage.op, target[cell], value), target.dtype)
+    kinds = dict.fromkeys(stage.reduce_axes, AxisKind.REDUCE)
+    axes = tuple(
+        Axis(inside[axis], visit(extent), kinds.get(axis, AxisKind.SPATIAL), loops[axis])
+        for axis, extent in extents.items()
+    )
+    store = Store(target, cell, value)
+    nest: Stmt = Block(target.name, axes, store, init, annotations=stage.annotations)
+    for axis in reversed(extents):
+        nest = For(loops[axis], substitute(extents[axis], loops), nest)
+    return nest
