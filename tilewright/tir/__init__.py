@@ -15,6 +15,8 @@ from tilewright.tir.expr import (
     Select,
     Var,
 )
+from tilewright.tir.interpreter import interpret
+from tilewright.tir.specialize import specialize
 from tilewright.tir.stmt import (
     Allocate,
     Attr,
@@ -34,6 +36,8 @@ from tilewright.tir.stmt import (
     Store,
     While,
 )
+from tilewright.tir.structural import assert_structural_equal, digest, structural_equal
+from tilewright.tir.verify import verify
 
 __all__ = [
     "Address",
@@ -66,4 +70,10 @@ __all__ = [
     "Store",
     "Var",
     "While",
+    "assert_structural_equal",
+    "digest",
+    "interpret",
+    "specialize",
+    "structural_equal",
+    "verify",
 ]

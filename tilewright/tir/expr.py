@@ -437,7 +437,7 @@ def unify(a: ExprLike, b: ExprLike) -> tuple[Expr, Expr]:
     return cast(first, dtype), cast(second, dtype)
 
 
-_FOLD_INTEGERS: dict[str, Callable[[int, int], int]] = {
+INTEGER_OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv,
     "%": operator.mod, "min": min, "max": max, "&": operator.and_, "|": operator.or_,
     "^": operator.xor, "==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le,
@@ -464,8 +464,8 @@ def binary(op: str, a: ExprLike, b: ExprLike) -> Expr:
     if op in ("and", "or"):
         return _logical(op, cast(a, BOOL), cast(b, BOOL))
     if isinstance(b, Const):
-        if isinstance(a, Const) and op in _FOLD_INTEGERS and (b.value or op not in DIVISIONS):
-            value = _FOLD_INTEGERS[op](a.value, b.value)
+        if isinstance(a, Const) and op in INTEGER_OPERATORS and (b.value or op not in DIVISIONS):
+            value = INTEGER_OPERATORS[op](a.value, b.value)
             return Const(value, BOOL if op in COMPARISONS else a.dtype)
         if (b.value == 0 and op in ("+", "-")) or (b.value == 1 and op in ("*", "//")):
             return a
@@ -477,7 +477,7 @@ def binary(op: str, a: ExprLike, b: ExprLike) -> Expr:
 def _logical(op: str, a: Expr, b: Expr) -> Expr:
     if op in COMPARISONS:
         if isinstance(a, Const) and isinstance(b, Const):
-            return Const(_FOLD_INTEGERS[op](a.value, b.value), BOOL)
+            return Const(INTEGER_OPERATORS[op](a.value, b.value), BOOL)
         return Binary(op, a, b)
     if op not in ("and", "or"):
         raise ProgramError(f"`{op}` does not apply to bool; cast to an integer first")

@@ -1,0 +1,257 @@
+"""The vocabulary of `T`: every name that a script can use, and the words that build expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import ml_dtypes
+
+from tilewright.errors import ProgramError, ScriptError
+from tilewright.script import forms
+from tilewright.script.views import View
+from tilewright.tir import dtypes, intrinsics
+from tilewright.tir.dtypes import BOOL, HANDLE, INDEX
+from tilewright.tir.expr import (
+    Address,
+    Binary,
+    Broadcast,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    ExprLike,
+    Load,
+    Ramp,
+    Select,
+    Var,
+    as_expr,
+    binary,
+    cast,
+    negate,
+    select,
+    unify,
+)
+from tilewright.tir.intrinsics import maths
+from tilewright.tir.stmt import AxisKind, Evaluate, LoopKind
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarType:
+    """`T.float32` is a type, `T.float32(1)` a constant, and `T.int64()` a new size variable."""
+
+    dtype: str
+
+    def __call__(self, value: Any = None, *hints: Any, is_size_var: bool = False) -> Expr:
+        if value is None or (self.dtype == HANDLE and isinstance(value, str)):
+            return Var("", INDEX if self.dtype == "int32" else self.dtype)
+        if isinstance(value, Expr):
+            return cast(value, self.dtype)
+        number = float(value) if isinstance(value, str) else value
+        return cast(Const(number, dtypes.scalar(self.dtype)), self.dtype)
+
+    def __str__(self) -> str:
+        return self.dtype
+
+
+class Namespace:
+    """Words reached with a dot."""
+
+    def __init__(self, name: str, words: Mapping[str, Any]) -> None:
+        self._name, self._words = name, words
+
+    def __getattr__(self, word: str) -> Any:
+        if word in self._words:
+            return self._words[word]
+        if self._name == "T":
+            try:
+                dtypes.parse(word)
+                return ScalarType(word)
+            except ProgramError:
+                pass
+        raise AttributeError(f"there is no {self._name}.{word}")
+
+    def __dir__(self) -> list[str]:
+        return list(self._words)
+
+
+def _unfolded(op: str, a: ExprLike, b: ExprLike) -> Expr:
+    return Binary(op, *unify(a, b))
+
+
+def _swapped(op: str, a: ExprLike, b: ExprLike) -> Expr:
+    return _unfolded(op, b, a)
+
+
+def _divide(a: ExprLike, b: ExprLike) -> Expr:
+    a, b = unify(a, b)
+    return binary("/" if dtypes.is_float(a.dtype) else "truncdiv", a, b)
+
+
+def _fold(op: str, first: ExprLike, *rest: ExprLike) -> Expr:
+    return as_expr(reduce(partial(binary, op), rest, first))
+
+
+def _unfolded_cast(dtype: Any, value: ExprLike) -> Expr:
+    expr = as_expr(value)
+    if isinstance(expr, Const) and expr.dtype != str(dtype) and dtypes.lanes(str(dtype)) == 1:
+        return Cast(expr, str(dtype))
+    return cast(expr, str(dtype))
+
+
+def _unfolded_select(condition: ExprLike, then: ExprLike, otherwise: ExprLike) -> Expr:
+    if isinstance(test := cast(condition, BOOL), Const):
+        return Select(test, *unify(then, otherwise))
+    return select(test, then, otherwise)
+
+
+def _address_of(cell: Load | View, writable: bool = True) -> Expr:
+    if isinstance(cell, View):
+        return cell.access_ptr("rw" if writable else "r")
+    if not isinstance(cell, Load):
+        raise ScriptError(f"T.address_of takes a cell such as A[i], not `{cell}`")
+    return Address(cell.buffer, cell.indices, bool(writable))
+
+
+def _typed_call(op: str, *arguments: Any, dtype: Any = None) -> Expr:
+    """`(dtype, name, operands...)`, or `(name, operands..., dtype=dtype)`."""
+    if dtype is None:
+        dtype, arguments = arguments[0], arguments[1:]
+    name, *operands = arguments
+    match operands:
+        case [Const(count) as first, *rest] if op == "llvm" and first.dtype == "uint32":
+            operands = rest if rest and count <= len(rest) else operands  # the older form's count
+    return _call(op, operands, "int32" if dtype in ("", "void") else dtype, name)
+
+
+def _call(op: str, operands: Sequence[Any], dtype: Any, text: str = "") -> Expr:
+    if not (isinstance(op, str) and isinstance(text, str)):
+        raise ScriptError("a call names its function with a string")
+    dtypes.parse(str(dtype))
+    values = [each.data if isinstance(each, View) else as_expr(each) for each in operands]
+    return Call(op, values, str(dtype), text)
+
+
+def _reinterpret(first: Any, second: Any = None, dtype: Any = None) -> Expr:
+    dtype, value = (first, second) if dtype is None else (dtype, first)
+    return intrinsics.reinterpret(as_expr(value), str(dtype))
+
+
+def _require(value: ExprLike, condition: ExprLike, message: str) -> Expr:
+    return intrinsics.require(as_expr(value), cast(condition, BOOL), str(message))
+
+
+def _finite_limit(highest: bool, dtype: Any) -> Expr:
+    name = str(dtype)
+    limits = ml_dtypes.finfo(name) if dtypes.is_float(name) else ml_dtypes.iinfo(name)
+    return Const(limits.max if highest else limits.min, name)
+
+
+def _ignoring_dtype(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    """Older scripts state a result's dtype, which the operands already decide."""
+    return lambda *operands, dtype=None: function(*operands)
+
+
+def _is_nan(x: ExprLike) -> Expr:
+    return binary("!=", x, x)
+
+
+def _is_infinite(x: ExprLike) -> Expr:
+    return maths("abs", x) == float("inf")
+
+
+_OPERATORS = {
+    "floordiv": "//", "floormod": "%", "truncdiv": "truncdiv", "truncmod": "truncmod",
+    "fmod": "truncmod", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
+    "shift_left": "<<", "shift_right": ">>",
+}  # fmt: skip
+_CONSTRUCTORS = {
+    "Add": "+", "Sub": "-", "Mul": "*", "FloorDiv": "//", "FloorMod": "%", "Mod": "truncmod",
+    "Min": "min", "Max": "max", "EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "And": "and",
+    "Or": "or",
+}  # fmt: skip
+_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    **{name: partial(maths, name) for name in intrinsics.MATHS},
+    **{name: partial(binary, op) for name, op in _OPERATORS.items()},
+    "min": partial(_fold, "min"),
+    "max": partial(_fold, "max"),
+    "fabs": partial(maths, "abs"),
+    "nearbyint": partial(maths, "round"),
+    "power": partial(maths, "pow"),
+    "sigmoid": lambda x: 1 / (1 + maths("exp", -as_expr(x))),
+    "rsqrt": lambda x: 1 / maths("sqrt", x),
+    "exp10": lambda x: maths("pow", 10.0, x),
+    "hypot": lambda x, y: maths("sqrt", x * x + y * y),
+    "isnan": _is_nan,
+    "isinf": _is_infinite,
+    "isfinite": lambda x: negate(_is_nan(x) | _is_infinite(x)),
+    "bitwise_not": lambda x: ~as_expr(x),
+    "ceildiv": intrinsics.ceildiv,
+    "div": _divide,
+    "if_then_else": select,
+    "likely": as_expr,
+}
+_AXES = {
+    **{kind.value: partial(forms.axis, kind) for kind in AxisKind},
+    "S": partial(forms.axis, AxisKind.SPATIAL),
+    "R": partial(forms.axis, AxisKind.REDUCE),
+    "remap": forms.remap,
+}
+WORDS: dict[str, Any] = {
+    # Expressions
+    **{name: ScalarType(name) for name in dtypes.SCALARS},
+    **{name: _ignoring_dtype(function) for name, function in _FUNCTIONS.items()},
+    "boolean": ScalarType(BOOL),
+    "var": lambda dtype, name="": ScalarType(str(dtype))(),
+    "cast": lambda value, dtype: cast(value, str(dtype)),
+    "all": lambda *conditions: intrinsics.all_of(conditions),
+    "any": lambda *conditions: intrinsics.any_of(conditions),
+    "min_value": partial(_finite_limit, False),
+    "max_value": partial(_finite_limit, True),
+    "infinity": lambda dtype: intrinsics.highest(str(dtype)),
+    "reinterpret": _reinterpret,
+    "require": _require,
+    "address_of": _address_of,
+    "stride_of": lambda view, axis: view.strides[axis],
+    **dict.fromkeys(
+        ("Ramp", "ramp"), lambda base, stride, lanes: Ramp(*unify(base, stride), lanes)
+    ),
+    **dict.fromkeys(("Broadcast", "broadcast"), lambda x, lanes: Broadcast(as_expr(x), lanes)),
+    **dict.fromkeys(("call_extern", "call_pure_extern"), partial(_typed_call, "extern")),
+    **dict.fromkeys(("call_llvm_intrin", "call_llvm_pure_intrin"), partial(_typed_call, "llvm")),
+    "call_kernel": lambda name, *operands: _call("kernel", operands, "int32", name),
+    "llvm_lookup_intrinsic_id": str,
+    # Nodes exactly as written, with no constant folding
+    **{name: partial(_unfolded, op) for name, op in _CONSTRUCTORS.items()},
+    "GT": partial(_swapped, "<"),
+    "GE": partial(_swapped, "<="),
+    "Div": _divide,
+    "Not": negate,
+    "Binary": _unfolded,
+    "Cast": _unfolded_cast,
+    "Select": _unfolded_select,
+    "Call": _call,
+    **dict.fromkeys(("IntImm", "FloatImm"), lambda dtype, value: ScalarType(str(dtype))(value)),
+    # Statements
+    **{kind.value: partial(forms.loop, kind) for kind in LoopKind},
+    "thread_binding": forms.thread_binding,
+    "grid": forms.grid,
+    "axis": Namespace("T.axis", _AXES),
+    "Buffer": forms.BufferType,
+    "match_buffer": forms.match_buffer,
+    **dict.fromkeys(("alloc_buffer", "sblock_alloc_buffer", "decl_buffer"), forms.alloc_buffer),
+    **dict.fromkeys(("block", "sblock"), forms.BlockHeader),
+    **dict.fromkeys(("block_attr", "sblock_attr"), forms.block_attr),
+    "init": forms.InitHeader,
+    "where": forms.where,
+    "reads": forms.reads,
+    "writes": forms.writes,
+    "func_attr": forms.func_attr,
+    "attr": forms.attr,
+    **dict.fromkeys(("LetStmt", "bind"), forms.Binding),
+    "meta_var": forms.Constant,
+    "evaluate": lambda value: Evaluate(as_expr(value)),
+}
+T = Namespace("T", WORDS)
