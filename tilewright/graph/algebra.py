@@ -1,0 +1,97 @@
+"""Rewrites that save arithmetic, or a pass over memory."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.graph.ir import Graph, Value, apply, credit, rewrite, scalar
+from tilewright.graph.layout import reshaped
+from tilewright.ops import elementwise, movement, product, window
+from tilewright.ops.elementwise import FUNCTIONS, add, divide, multiply
+from tilewright.ops.sizes import static
+from tilewright.tir.expr import ONE
+
+
+def per_channel(value: Value) -> tuple[Value, Value] | None:
+    """A binary node's operands, if the second is a constant that varies along the last axis only."""
+    for x, other in (value.inputs, value.inputs[::-1]):
+        if other.is_constant and x.shape == value.shape and set(other.shape[:-1]) <= {ONE}:
+            return x, reshaped(other, other.shape[-1:])
+    return None
+
+
+def _fold_channel_arithmetic(value: Value, uses: Counter[Value]) -> Value | None:
+    """(x @ w + b) * s  ->  x @ (w * s) + b * s        (x @ w + b) + c  ->  x @ w + (b + c)"""
+    if value.op not in (add, multiply) or not (outer := per_channel(value)):
+        return None
+    (inner, factor), bias = outer, None
+    if inner.op is add and uses[inner] <= 1 and (biased := per_channel(inner)):
+        inner, bias = biased
+    if inner.op not in (window.conv, product.matmul) or value.dtype != "float32":
+        return None
+    x, weights = inner.inputs
+    if value.op is add:
+        return bias and apply(add, inner, apply(add, bias, factor))
+    # A zero or infinite factor would turn sums that it merely scales into NaN.
+    if uses[inner] > 1 or not weights.is_constant or not np.isfinite(factor.array).all():
+        return None
+    assert inner.op is not None
+    scaled = apply(inner.op, x, apply(multiply, weights, factor), **inner.attrs)
+    credit(scaled, inner.sources + value.sources)
+    return apply(add, scaled, apply(multiply, bias, factor)) if bias else scaled
+
+
+def fold_channel_arithmetic(graph: Graph) -> Graph:
+    """Fold batch normalization, and the like, into the weights and bias in front of it."""
+    return rewrite(graph, _fold_channel_arithmetic)
+
+
+def _fold_pad(value: Value, _: Counter[Value]) -> Value | None:
+    if value.op is not window.conv or (padded := value.inputs[0]).op is not movement.pad:
+        return None
+    (x, fill), pads = padded.inputs, padded.attrs["pads"]
+    widths = static([width for pair in pads for width in pair])
+    if scalar(fill) != 0 or widths is None or min(widths) < 0 or any(widths[:2] + widths[-2:]):
+        return None
+    windows = tuple(
+        replace(w, before=w.before + before, after=w.after + after)
+        for w, (before, after) in zip(value.attrs["windows"], pads[1:-1], strict=True)
+    )
+    wider = apply(window.conv, x, value.inputs[1], windows=windows, groups=value.attrs["groups"])
+    return credit(wider, padded.sources + value.sources)
+
+
+def fold_pads(graph: Graph) -> Graph:
+    """Make a border of zeros part of the convolution that reads it."""
+    return rewrite(graph, _fold_pad)
+
+
+def as_product(value: Value) -> Value | None:
+    """x / c  ->  x * (1 / c), for a number `c` far from overflow. It may change the last bit."""
+    if value.op is not divide or value.dtype != "float32":
+        return None
+    x, divisor = value.inputs
+    if scalar(divisor) is None or not 1e-30 < abs(scalar(divisor)) < 1e30:
+        return None
+    return credit(apply(multiply, x, apply(elementwise.reciprocal, divisor)), value.sources)
+
+
+def _avoid_division(value: Value, uses: Counter[Value]) -> Value | None:
+    if value.op in (FUNCTIONS["erf"], FUNCTIONS["tanh"]):  # they are inexact, and flatten errors
+        quotient = value.inputs[0]
+        scaled = as_product(quotient) if uses[quotient] <= 1 else None
+        return scaled and apply(value.op, scaled)
+    if value.op is not divide:
+        return None
+    x, divisor = value.inputs
+    if divisor.op is FUNCTIONS["sqrt"] and divisor.shape != value.shape:  # 1 / root is finite
+        return apply(multiply, x, apply(elementwise.reciprocal, divisor))
+    exact = scalar(divisor) is not None and abs(math.frexp(scalar(divisor))[0]) == 0.5
+    return as_product(value) if exact else None
+
+
+def avoid_divisions(graph: Graph) -> Graph:
+    """Multiply by a reciprocal that many cells share, where no later rounding hangs on it."""
+    return rewrite(graph, _avoid_division)

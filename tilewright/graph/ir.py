@@ -1,0 +1,236 @@
+"""The graph: values, and the operators that make them. Constants are folded as it is built."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.graph.evaluate import Array, evaluate, evaluate_cells
+from tilewright.ops import movement
+from tilewright.ops.operator import Operator
+from tilewright.ops.sizes import Check, Shape, describe, static
+from tilewright.tir.expr import Const, Expr, Var
+
+SMALL = 64  # tensors of up to this many cells, such as shapes, are folded at once
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """`op(*inputs, **attrs)`. `sources` name the parts of the model that it stands for."""
+
+    op: Operator
+    inputs: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    sources: tuple[str, ...] = ()
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Value:
+    """A tensor: the result of `node`, a constant that `load` computes, or else an input."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    node: Node | None = None
+    load: Callable[[], Array] | None = None
+    _held: Callable[[], Array | None] = field(default=lambda: None, init=False)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.load is not None
+
+    @property
+    def array(self) -> Array:
+        """A constant's cells, maybe as a strided, read-only view.
+
+        They are computed on demand and remembered only while the caller holds them, so a chain
+        of folded operators keeps no copies of its weights.
+        """
+        if self.load is None:
+            raise ModelError(f"{self.name} is not a constant")
+        if (array := self._held()) is None:
+            self._held = weakref.ref(array := self.load())
+        return array
+
+    @property
+    def op(self) -> Operator | None:
+        return self.node.op if self.node else None
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.node.inputs if self.node else ()
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return self.node.attrs if self.node else {}
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.node.sources if self.node else ()
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{describe(self.shape)}"
+
+
+@dataclass(slots=True, eq=False)
+class Graph:
+    """What `outputs` need, given `inputs` whose `sizes` pass the `checks`."""
+
+    inputs: list[Value]
+    outputs: list[tuple[str, Value]]
+    sizes: list[Var]
+    checks: list[Check]
+
+    def values(self) -> list[Value]:
+        return in_order(value for _, value in self.outputs)
+
+    def __str__(self) -> str:
+        names = {value: repr(value.name) for value in self.inputs}
+        lines = [f"input {names[x]}: {x.dtype}{describe(x.shape)}" for x in self.inputs]
+        lines += [f"check {describe(condition)}" for condition, _ in self.checks]
+        for value in self.values():
+            kind = f"{value.dtype}{describe(value.shape)}"
+            if value.is_constant:
+                names[value] = f"constant({kind})" if value.shape else str(value.array)
+            elif value.node:
+                names[value] = f"%{len(lines)}"
+                operands = [names[operand] for operand in value.inputs]
+                operands += [f"{key}={_shown(attr)}" for key, attr in value.attrs.items()]
+                lines.append(
+                    f"{names[value]}: {kind} = {value.node.op.name}({', '.join(operands)})"
+                )
+        return "\n".join([*lines, *(f"output {name!r} = {names[x]}" for name, x in self.outputs)])
+
+
+def _shown(attr: object) -> str:
+    if isinstance(attr, list | tuple):
+        return f"[{', '.join(map(_shown, attr))}]"
+    return describe(attr) if isinstance(attr, Expr) else repr(attr)
+
+
+def in_order(
+    outputs: Iterable[Value], within: Callable[[Value], bool] = lambda _: True
+) -> list[Value]:
+    """`outputs` and what they need, each after its inputs. Only values `within` are opened."""
+    done: dict[Value, None] = {}
+    pending = [(value, False) for value in reversed(list(outputs))]
+    while pending:
+        value, ready = pending.pop()
+        if ready or not within(value):
+            done[value] = None
+        elif value not in done:
+            pending.append((value, True))
+            pending.extend((operand, False) for operand in reversed(value.inputs))
+    return list(done)
+
+
+def constant(cells: Any, dtype: str | None = None, name: str = "constant") -> Value:
+    array = np.asarray(cells, dtype)
+    return Value(name, tuple(map(Const, array.shape)), array.dtype.name, load=lambda: array)
+
+
+def literal(cells: Sequence[Expr], shape: Shape, dtype: str = "int64") -> Value:
+    """A small tensor whose cells are expressions over sizes."""
+    if (numbers := static(cells)) is not None:
+        return constant(np.array(numbers, dtype).reshape(static(shape) or ()))
+    attrs = {"cells": tuple(cells), "shape": shape}
+    return Value("literal", shape, dtype, Node(movement.literal, (), attrs))
+
+
+def cell_total(value: Value) -> float:
+    """How many cells a value has; infinitely many if that depends on a size."""
+    return math.inf if (extents := static(value.shape)) is None else math.prod(extents)
+
+
+def known_cells(value: Value) -> Sequence[Expr] | None:
+    """The cells of a constant or a literal, in row-major order."""
+    if value.is_constant:
+        return [Const(cell, value.dtype) for cell in value.array.ravel().tolist()]
+    return value.attrs["cells"] if value.op is movement.literal else None
+
+
+def scalar(value: Value) -> Any:
+    """The number that a constant of one cell holds, or None for any other value."""
+    return value.array.item() if value.is_constant and cell_total(value) == 1 else None
+
+
+def apply(op: Operator, *operands: Value | float, **attrs: Any) -> Value:
+    """The result of an operator. A number as an operand takes the dtype of the last value."""
+    dtype = next((x.dtype for x in reversed(operands) if isinstance(x, Value)), None)
+    inputs = tuple(x if isinstance(x, Value) else constant(x, dtype) for x in operands)
+    tensors = [te.placeholder(value.shape, value.dtype) for value in inputs]
+    result = op(*tensors, **attrs)
+    value = Value(op.name, result.shape, result.dtype, Node(op, inputs, attrs))
+    if (total := cell_total(value)) == math.inf:
+        return value
+    if total == 0:
+        return constant(np.empty(static(value.shape) or (), value.dtype))
+    small = all(cell_total(x) <= SMALL for x in (value, *inputs))
+    uses_sizes = any(_size_count(tensor) for tensor in te.in_order([result]))
+    if not uses_sizes and all(x.is_constant for x in inputs):
+
+        def load() -> Array:
+            return evaluate(result, {t: x.array for t, x in zip(tensors, inputs, strict=True)})
+
+        if small:
+            return constant(load(), name=op.name)
+        return Value(op.name, value.shape, value.dtype, load=load)
+    if small and all(x.is_constant or x.op is movement.literal for x in inputs):
+        given = {t: known_cells(x) or () for t, x in zip(tensors, inputs, strict=True)}
+        if (cells := evaluate_cells(result, given)) is not None:
+            return literal(cells, value.shape, value.dtype)
+    return value
+
+
+def _size_count(tensor: te.Tensor) -> int:
+    stage = tensor.stage
+    return len(stage.value.vars.difference(stage.axes, stage.reduce_axes)) if stage else 0
+
+
+def credit(value: Value, sources: Iterable[str]) -> Value:
+    """Give `sources` to the nodes under `value` that have none, which are those just built."""
+    names = tuple(dict.fromkeys(sources))
+    for part in in_order([value], within=lambda part: not part.sources):
+        if part.node and not part.node.sources:
+            part.node.sources = names
+    return value
+
+
+def with_inputs(value: Value, inputs: Sequence[Value]) -> Value:
+    """The same operation on other values of the same shapes."""
+    if value.node is None or tuple(inputs) == value.inputs:
+        return value
+    return Value(value.name, value.shape, value.dtype, replace(value.node, inputs=tuple(inputs)))
+
+
+def use_counts(graph: Graph) -> Counter[Value]:
+    """How many nodes read each value. An output counts as a reader."""
+    counts = Counter(operand for value in graph.values() for operand in set(value.inputs))
+    counts.update(value for _, value in graph.outputs)
+    return counts
+
+
+def rewrite(graph: Graph, rule: Callable[[Value, Counter[Value]], Value | None]) -> Graph:
+    """Offer each node to `rule`, inputs first, and put what it returns in the node's place."""
+    uses = use_counts(graph)
+    new: dict[Value, Value] = {}
+    for old in graph.values():
+        value = with_inputs(old, [new[operand] for operand in old.inputs])
+        count = uses.pop(old, 0)
+        if value.node and (better := rule(value, uses)) is not None:
+            value = credit(better, value.sources)
+        uses[value] += count
+        new[old] = value
+    return replace(graph, outputs=[(name, new[value]) for name, value in graph.outputs])

@@ -1,0 +1,116 @@
+"""From a stored value to the kernel that computes it, in each of its variants."""
+
+from collections.abc import Container, Mapping
+
+from tilewright import te
+from tilewright.graph.collapse import collapse
+from tilewright.graph.fusion import is_anchor, is_view, unreshaped
+from tilewright.graph.inline import inline
+from tilewright.graph.ir import Value, apply, in_order, scalar
+from tilewright.graph.program import Step, Variant
+from tilewright.ops import window, winograd
+from tilewright.ops.operator import stage
+from tilewright.ops.sizes import Shape, static
+from tilewright.te import Stage, Tensor
+from tilewright.tir.expr import Buffer, Const, Expr, Load, Var
+from tilewright.tir.linear import sort_key
+from tilewright.tir.visit import expr_rewriter
+
+NAME_PARTS = 5
+
+
+def build_step(root: Value, stored: Container[Value]) -> Step:
+    """The step that writes `root`, reading other stored values, inputs and constants."""
+
+    def inside(value: Value) -> bool:
+        source = unreshaped(value)
+        return value is root or not (value in stored or source.node is None or source in stored)
+
+    nodes = list(filter(inside, in_order([root], inside)))
+    variants = [_variant("direct", nodes, stored, {})]
+    for value in filter(_suits_winograd, nodes):
+        for tile in winograd.PAIRS:
+            swaps = {value: _as_winograd(value, tile)}
+            variants.append(_variant(f"winograd{tile}", nodes, stored, swaps))
+    sources = list(dict.fromkeys(name for value in nodes for name in value.sources))
+    return Step(_step_name(nodes), sources, variants)
+
+
+def _step_name(nodes: list[Value]) -> str:
+    working = [value for value in nodes if not is_view(value)] or nodes
+    ordered = [*filter(is_anchor, reversed(working)), *working]
+    return "_".join(list(dict.fromkeys(v.op.name for v in ordered if v.op))[:NAME_PARTS])
+
+
+def _suits_winograd(value: Value) -> bool:
+    if value.op is not window.conv or value.attrs["groups"] != 1 or value.dtype != "float32":
+        return False
+    x, weights = value.inputs
+    windows = [(w.size, w.stride, w.dilation) for w in value.attrs["windows"]]
+    return windows == [(3, 1, 1)] * 2 and weights.is_constant and static(x.shape) is not None
+
+
+def _as_winograd(conv: Value, tile: int) -> Value:
+    x, weights = conv.inputs
+    transformed = Value(
+        f"winograd{tile}",
+        (Const(tile + 2), Const(tile + 2), *weights.shape[2:]),
+        weights.dtype,
+        load=lambda: winograd.transform_weights(weights.array, tile),
+    )
+    return apply(winograd.winograd_conv, x, transformed, windows=conv.attrs["windows"], tile=tile)
+
+
+def _variant(
+    name: str, nodes: list[Value], stored: Container[Value], swaps: Mapping[Value, Value]
+) -> Variant:
+    """The kernel with some nodes swapped for others. Those keep the axes that they define."""
+    parameters: dict[tuple[Value, Shape], Tensor] = {}
+    tensors: dict[Value, Tensor] = {}
+
+    def operand(value: Value, reader: Value) -> Tensor:
+        if value in tensors:
+            return tensors[value]
+        if (number := scalar(value)) is not None and not is_anchor(reader):
+            return stage("scalar", value.shape, lambda *_: Const(number, value.dtype))
+        key = (value if value in stored else unreshaped(value), value.shape)
+        if key not in parameters:
+            role = "w" if value.is_constant else "x"
+            parameters[key] = te.placeholder(value.shape, value.dtype, role)
+        return parameters[key]
+
+    for value in nodes:
+        node = swaps.get(value, value).node
+        assert node is not None
+        tensors[value] = node.op(*(operand(x, value) for x in node.inputs), **node.attrs)
+    output, inputs = inline(tensors[nodes[-1]]), list(parameters.values())
+    output.name = "out"
+    if not swaps:
+        output, inputs = collapse(output, inputs)
+    arguments = [*(value for value, _ in parameters), nodes[-1]]
+    buffers, sizes = _name_extents([*inputs, output])
+    bare = {extent for buffer in buffers for extent in buffer.shape}
+    func = te.create_prim_func([*buffers, *(size for size in sizes if size not in bare)])
+    constants = [place for place, value in enumerate(arguments) if value.is_constant]
+    return Variant(name, func.with_attr("layout_free_buffers", constants), arguments, sizes)
+
+
+def _name_extents(parameters: list[Tensor]) -> tuple[list[Tensor], dict[Var, Expr]]:
+    """Give each compound extent of a parameter a variable. Also says what every size stands for."""
+    compound = dict.fromkeys(extent for p in parameters for extent in p.shape if extent.operands)
+    names: dict[Expr, Expr] = {extent: Var(f"n{place}") for place, extent in enumerate(compound)}
+    new: dict[Buffer, Tensor] = {}
+    used: set[Var] = set()
+    relink = expr_rewriter(lambda e: Load(new[e.buffer], e.indices) if isinstance(e, Load) else e)
+    for tensor in te.in_order(parameters):
+        shape = [names.get(extent, extent) for extent in tensor.shape]
+        used.update(*(extent.vars for extent in shape))
+        if old := tensor.stage:
+            reduced = {axis: names.get(extent, extent) for axis, extent in old.reduce_axes.items()}
+            used.update(old.value.vars.difference(old.axes, reduced))
+            used.update(*(extent.vars for extent in reduced.values()))
+            old = Stage(old.axes, relink(old.value), old.op, reduced, old.tag, old.annotations)
+        new[tensor] = Tensor(tensor.name, shape, tensor.dtype, old)
+    meanings = {name: extent for extent, name in names.items()}
+    sizes = {size: meanings.get(size, size) for size in sorted(used, key=sort_key)}
+    return [new[parameter] for parameter in parameters], sizes

@@ -1,0 +1,90 @@
+"""Keeping channels innermost through a network.
+
+The importer wraps each convolution and pool in two transposes. The one that follows it sinks
+through later operators, until it cancels against the one in front of the next.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tilewright.graph.ir import Graph, Value, apply, rewrite
+from tilewright.ops import movement
+from tilewright.ops.operator import Kind
+from tilewright.ops.sizes import Shape
+from tilewright.tir.expr import ONE
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def channels_first(rank: int) -> tuple[int, ...]:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def transposed(x: Value, perm: Sequence[int]) -> Value:
+    """A transpose, merged with one that made `x`."""
+    if x.op is movement.transpose and sorted(perm) == list(range(x.ndim)):
+        x, perm = x.inputs[0], [x.attrs["perm"][axis] for axis in perm]
+    if list(perm) == list(range(x.ndim)):
+        return x
+    return apply(movement.transpose, x, perm=tuple(perm))
+
+
+def reshaped(x: Value, shape: Shape) -> Value:
+    """A reshape, merged with one that made `x`."""
+    if x.op is movement.reshape:
+        x = x.inputs[0]
+    return x if x.shape == shape else apply(movement.reshape, x, shape=shape)
+
+
+def _restores_channels(x: Value) -> bool:
+    return x.op is movement.transpose and x.attrs["perm"] == channels_first(x.ndim)
+
+
+def _sink(value: Value, _: Counter[Value]) -> Value | None:
+    """f(transpose(x), y)  ->  transpose(f(x, inverse_transpose(y)))"""
+    op, inputs, attrs, rank = value.op, value.inputs, dict(value.attrs), value.ndim
+    assert op is not None
+    if op is movement.transpose and inputs[0].op is op:
+        return transposed(inputs[0], attrs["perm"])
+    sinking = [x for x in inputs if x.ndim == rank and _restores_channels(x)]
+    if not sinking:
+        return None
+    place = channels_first(rank)  # where each axis is while channels are last
+    if op.kind is Kind.ELEMENTWISE:
+        if all(x.shape != value.shape for x in sinking):
+            return None
+    elif op.kind is Kind.REDUCTION:
+        attrs["axes"] = tuple(sorted(place[axis] for axis in attrs["axes"]))
+    elif op in (movement.concat, movement.strided_slice, movement.extend):
+        attrs["axis"] = place[attrs["axis"]]
+    elif op is movement.pad:
+        attrs["pads"] = tuple(attrs["pads"][axis] for axis in channels_last(rank))
+    else:
+        return None
+
+    def moved(x: Value) -> Value:
+        whole = (*[ONE] * (rank - x.ndim), *x.shape)
+        return transposed(reshaped(x, whole) if x.ndim < rank else x, channels_last(rank))
+
+    return transposed(apply(op, *(moved(x) if x.shape else x for x in inputs), **attrs), place)
+
+
+def sink_transposes(graph: Graph) -> Graph:
+    return rewrite(graph, _sink)
+
+
+def _to_reshape(value: Value, _: Counter[Value]) -> Value | None:
+    if value.op is movement.transpose:
+        order = [axis for axis in value.attrs["perm"] if value.inputs[0].shape[axis] is not ONE]
+        if order != sorted(order):
+            return None
+    elif value.op is not movement.reshape or value.inputs[0].op is not movement.reshape:
+        return None
+    return reshaped(value.inputs[0], value.shape)
+
+
+def merge_reshapes(graph: Graph) -> Graph:
+    """Make one reshape of a run of reshapes and of transposes that move only unit axes."""
+    return rewrite(graph, _to_reshape)

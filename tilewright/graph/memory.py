@@ -1,0 +1,50 @@
+"""Planning one arena for a program's intermediate values."""
+
+from functools import reduce
+
+from tilewright.graph.ir import Value
+from tilewright.graph.program import MemoryPlan, Program
+from tilewright.ops.sizes import cell_count, simplify
+from tilewright.tir import dtypes
+from tilewright.tir.expr import TRUE, ZERO, Expr
+from tilewright.tir.intrinsics import ceildiv, maximum
+
+ALIGNMENT = 64
+
+
+class _Slot:
+    """A stretch of the arena that values take in turn. It is as large as the largest of `sizes`."""
+
+    def __init__(self) -> None:
+        self.sizes: list[Expr] = []
+
+    def holds(self, size: Expr) -> bool:
+        return any(simplify(size <= known) is TRUE for known in self.sizes)
+
+    def grow(self, size: Expr) -> None:
+        if not self.holds(size):
+            self.sizes = [*(s for s in self.sizes if simplify(s <= size) is not TRUE), size]
+
+
+def plan_memory(program: Program) -> MemoryPlan:
+    """A value takes the slot freed last that holds it, which is the warmest; else it grows one."""
+    calls = [step.variants[0].arguments for step in program.steps]
+    last_use = {value: place for place, arguments in enumerate(calls) for value in arguments}
+    outputs = {value for _, value in program.outputs}
+    slots: dict[Value, _Slot] = {}
+    free: list[_Slot] = []  # the latest first
+    for place, arguments in enumerate(calls):
+        if (value := arguments[-1]) not in outputs:
+            raw = cell_count([*value.shape, dtypes.itemsize(value.dtype)])
+            size = simplify(ceildiv(raw, ALIGNMENT) * ALIGNMENT)
+            slot = next((slot for slot in free if slot.holds(size)), free[0] if free else _Slot())
+            slot.grow(size)
+            slots[value] = slot
+            free = [other for other in free if other is not slot]
+        dead = [x for x in dict.fromkeys(arguments) if x in slots and last_use[x] == place]
+        free = [slots[x] for x in dead] + free
+    starts: dict[_Slot, Expr] = {}
+    total: Expr = ZERO
+    for slot in dict.fromkeys(slots.values()):
+        starts[slot], total = total, simplify(total + reduce(maximum, slot.sizes))
+    return MemoryPlan({value: starts[slot] for value, slot in slots.items()}, total)

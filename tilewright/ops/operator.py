@@ -1,0 +1,53 @@
+"""What an operator is: a function from tensors to a tensor, and a kind that guides fusion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tilewright import te
+from tilewright.ops.sizes import simplify
+from tilewright.te import Reduce, Tensor
+from tilewright.tir.expr import ExprLike
+
+KEEP = "keep"  # the tag of a stage that must stay a block of its own
+
+
+class Kind(Enum):
+    """How the cells of a result come from the cells of the operands."""
+
+    PERMUTATION = auto()  # each cell is moved once
+    VIEW = auto()  # each cell is a copy, from a place that depends only on its own
+    LOOKUP = auto()  # each cell is picked from the operands, or made from its indices
+    ELEMENTWISE = auto()  # each cell is computed from those at its place, after broadcasting
+    REDUCTION = auto()  # cells are combined along the attribute `axes`, and the rank stays
+    CONTRACTION = auto()  # each operand cell is read many times, so operands should be in memory
+
+
+@dataclass(slots=True, eq=False)
+class Operator:
+    """Takes tensors by position and attributes by keyword. Calling it is also its shape rule."""
+
+    name: str
+    kind: Kind
+    define: Callable[..., Tensor]
+
+    def __call__(self, *operands: Tensor, **attrs: object) -> Tensor:
+        return self.define(*operands, **attrs)
+
+
+def operator(kind: Kind) -> Callable[[Callable[..., Tensor]], Operator]:
+    return lambda define: Operator(define.__name__, kind, define)
+
+
+def stage(
+    name: str,
+    shape: Sequence[ExprLike],
+    cell: Callable[..., ExprLike | Reduce],
+    axes: Sequence[str] = (),
+    tag: str = "",
+) -> Tensor:
+    """`te.compute`, with extents in their canonical form."""
+    names = axes or [f"i{axis}" for axis in range(len(shape))]
+    return te.compute([simplify(extent) for extent in shape], cell, name, tag, None, names)

@@ -1,0 +1,55 @@
+"""Matrix products, over leading axes that broadcast."""
+
+from collections.abc import Sequence
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.ops.operator import Kind, operator, stage
+from tilewright.ops.reduction import blocked_sum, exponentials, narrowed, widened
+from tilewright.ops.sizes import agree, broadcast_indices, broadcast_shape
+from tilewright.te import Tensor
+from tilewright.tir import dtypes
+from tilewright.tir.expr import Const, Expr, select
+from tilewright.tir.intrinsics import maximum
+
+LONG_PRODUCT = 16384  # a float product of a greater depth than this is added up in blocks
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    if min(a.ndim, b.ndim) < 2 or a.dtype != b.dtype:
+        raise ModelError("a product needs two matrices of one dtype")
+    depth = agree(a.shape[-1], b.shape[-2], "cannot multiply the matrices")
+    shape = (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+
+    def term(at: Sequence[Expr], k: Expr) -> Expr:
+        *batch, i, j = at
+        left = a[(*broadcast_indices(a.shape[:-2], batch), i, k)]
+        return widened(left) * widened(b[(*broadcast_indices(b.shape[:-2], batch), k, j)])
+
+    if isinstance(depth, Const) and depth.value > LONG_PRODUCT and dtypes.is_float(a.dtype):
+        return blocked_sum("matmul", shape, depth, term)
+    k = te.reduce_axis((0, depth), "k")
+    axes = [*(f"b{axis}" for axis in range(len(shape) - 2)), "i", "j"]
+    return stage("matmul", shape, lambda *at: te.sum(term(at, k), k), axes)
+
+
+@operator(Kind.CONTRACTION)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return narrowed(_product(a, b), a.dtype)
+
+
+@operator(Kind.CONTRACTION)
+def attention(scores: Tensor, values: Tensor, *, zero_nan: bool) -> Tensor:
+    """`softmax(scores) @ values`, dividing last. `zero_nan` clears rows whose softmax is NaN."""
+    terms = exponentials(scores, scores.ndim - 1)
+    k = te.reduce_axis((0, scores.shape[-1]), "k")
+    total = stage("sum", scores.shape[:-1], lambda *at: te.sum(terms[(*at, k)], k))
+    # The largest term is 1, so only a row without keys has a smaller sum.
+    scale = stage("reciprocal", total.shape, lambda *at: 1 / maximum(total[at], 1))
+    mixed = _product(terms, values)
+
+    def cell(*at: Expr) -> Expr:
+        factor = scale[broadcast_indices(scale.shape, at[:-1])]
+        return select(te.isnan(factor), 0, factor * mixed[at]) if zero_nan else factor * mixed[at]
+
+    return stage("attention", mixed.shape, cell)

@@ -1,0 +1,108 @@
+"""Operators that combine cells along axes. Reduced axes stay, with an extent of 1."""
+
+from collections.abc import Callable, Sequence
+
+from tilewright import te
+from tilewright.ops.movement import replaced
+from tilewright.ops.operator import Kind, Operator, operator, stage
+from tilewright.ops.sizes import cell_count, simplify, unflatten
+from tilewright.te import Tensor
+from tilewright.tir import dtypes
+from tilewright.tir.expr import ONE, TRUE, ZERO, Const, Expr, binary, select
+from tilewright.tir.intrinsics import ceildiv
+
+LONG_SUM = 4096  # a float sum of more terms than this is added up in blocks
+BLOCK = 1024
+
+
+def widened(x: Expr) -> Expr:
+    """`x` in the dtype in which it is summed: 16-bit floats would lose their digits."""
+    return x.astype("float32") if x.dtype in ("float16", "bfloat16") else x
+
+
+def narrowed(x: Tensor, dtype: str) -> Tensor:
+    return x if x.dtype == dtype else stage("cast", x.shape, lambda *at: x[at].astype(dtype))
+
+
+def blocked_sum(
+    name: str, shape: Sequence[Expr], extent: Expr, term: Callable[[Sequence[Expr], Expr], Expr]
+) -> Tensor:
+    """The sum of `term(indices, k)` over `k` in `range(extent)`, as a sum of short sums."""
+    sizes = range(2 * BLOCK, BLOCK // 4, -1) if isinstance(extent, Const) else range(0)
+    size = next((size for size in sizes if extent % size is ZERO), BLOCK)
+    blocks = simplify(ceildiv(extent, size))
+    k, block = te.reduce_axis((0, size), "k"), te.reduce_axis((0, blocks), "block")
+
+    def partial_sum(*at: Expr) -> te.Reduce:
+        position = at[-1] * size + k
+        inside = TRUE if simplify(extent % size) is ZERO else position < extent
+        return te.sum(term(at[:-1], position), k, where=inside)
+
+    partial = stage(f"partial_{name}", [*shape, blocks], partial_sum)
+    if isinstance(blocks, Const) and blocks.value > LONG_SUM:
+        return blocked_sum(name, shape, blocks, lambda at, block: partial[(*at, block)])
+    return stage(name, shape, lambda *at: te.sum(partial[(*at, block)], block))
+
+
+def _reduce(name: str, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    shape = [ONE if axis in axes else extent for axis, extent in enumerate(x.shape)]
+    extents = [x.shape[axis] for axis in axes]
+
+    def term(at: Sequence[Expr], along: Sequence[Expr]) -> Expr:
+        moved = dict(zip(axes, along, strict=True))
+        return widened(x[[moved.get(axis, index) for axis, index in enumerate(at)]])
+
+    count = cell_count(extents)
+    if op == "+" and dtypes.is_float(x.dtype) and simplify(count <= LONG_SUM) is not TRUE:
+        return blocked_sum(name, shape, count, lambda at, k: term(at, unflatten(k, extents)))
+    along = [te.reduce_axis((0, extent), f"k{n}") for n, extent in enumerate(extents)]
+    return stage(name, shape, lambda *at: te.reduce(op, term(at, along), along))
+
+
+def _reduction(name: str, op: str) -> Operator:
+    return Operator(
+        name, Kind.REDUCTION, lambda x, axes: narrowed(_reduce(name, op, x, axes), x.dtype)
+    )
+
+
+reduce_sum = _reduction("sum", "+")
+reduce_prod = _reduction("prod", "*")
+reduce_max = _reduction("max", "max")
+reduce_min = _reduction("min", "min")
+
+
+@operator(Kind.REDUCTION)
+def mean(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    total = _reduce("sum", "+", x, axes)
+    count = cell_count(x.shape[axis] for axis in axes).astype(total.dtype)
+    op = "/" if dtypes.is_float(x.dtype) else "truncdiv"
+    return stage("mean", total.shape, lambda *at: binary(op, total[at], count).astype(x.dtype))
+
+
+def exponentials(x: Tensor, axis: int) -> Tensor:
+    """The terms of a softmax along `axis`, scaled so that the largest is 1."""
+    peak = _reduce("max", "max", x, [axis])
+    return stage("exp", x.shape, lambda *at: te.exp(x[at] - peak[replaced(at, axis, ZERO)]))
+
+
+@operator(Kind.REDUCTION)
+def softmax(x: Tensor, *, axes: tuple[int]) -> Tensor:
+    (axis,) = axes
+    terms = exponentials(x, axis)
+    total = _reduce("sum", "+", terms, axes)
+    scale = stage("reciprocal", total.shape, lambda *at: 1 / total[at])
+    shares = stage("softmax", x.shape, lambda *at: terms[at] * scale[replaced(at, axis, ZERO)])
+    return narrowed(shares, x.dtype)
+
+
+@operator(Kind.CONTRACTION)
+def cumsum(x: Tensor, *, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+    """Running sums. Each is summed afresh, which suits the short axes of masks and positions."""
+    k = te.reduce_axis((0, x.shape[axis]), "k")
+
+    def cell(*at: Expr) -> te.Reduce:
+        lead = k - at[axis] if reverse else at[axis] - k
+        term = widened(x[replaced(at, axis, k)])
+        return te.sum(select(lead >= int(exclusive), term, Const(0, term.dtype)), k)
+
+    return narrowed(stage("cumsum", x.shape, cell), x.dtype)

@@ -1,0 +1,99 @@
+"""Arithmetic on extents, and the conditions that operators put on them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeAlias
+
+from tilewright.errors import ModelError
+from tilewright.tir.analyzer import Analyzer
+from tilewright.tir.expr import FALSE, ONE, TRUE, Binary, Const, Expr, ExprLike, Var, as_expr
+from tilewright.tir.intrinsics import product
+
+Shape: TypeAlias = tuple[Expr, ...]
+Check: TypeAlias = tuple[Expr, str]
+
+_checks: ContextVar[list[Check]] = ContextVar("checks")
+
+
+def simplify(value: ExprLike) -> Expr:
+    """The canonical form of an expression whose variables are all sizes."""
+    expr = as_expr(value)
+    return Analyzer().with_sizes(expr.vars).simplify(expr) if expr.operands else expr
+
+
+def cell_count(shape: Iterable[ExprLike]) -> Expr:
+    return simplify(product(shape))
+
+
+def static(shape: Sequence[Expr]) -> tuple[int, ...] | None:
+    """The extents as integers, unless one is symbolic."""
+    known = tuple(extent.value for extent in shape if isinstance(extent, Const))
+    return known if len(known) == len(shape) else None
+
+
+def describe(value: Expr | Sequence[Expr]) -> str:
+    """An extent or a shape, as a message shows it."""
+    if not isinstance(value, Expr):
+        return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, Const):
+        return str(value.value)
+    return value.name if isinstance(value, Var) else repr(value).replace("T.", "")
+
+
+@contextmanager
+def collecting_checks() -> Iterator[list[Check]]:
+    """Gather what `expect` can only decide at run time."""
+    checks: list[Check] = []
+    token = _checks.set(checks)
+    try:
+        yield checks
+    finally:
+        _checks.reset(token)
+
+
+def expect(condition: ExprLike, message: str, *shown: Expr | Sequence[Expr]) -> None:
+    """Demand `condition` of the sizes. `message` has a `{}` for each of `shown`."""
+    if (verdict := simplify(condition)) is TRUE:
+        return
+    message = message.format(*map(describe, shown))
+    if verdict is FALSE:
+        raise ModelError(message)
+    _checks.get([]).append((verdict, message))
+
+
+def agree(first: Expr, second: Expr, what: str) -> Expr:
+    """Demand that two extents are equal, and give the simpler."""
+    if first is second:
+        return first
+    simple, other = sorted((first, second), key=lambda e: (len(e.vars), len(e.operands)))
+    if isinstance(other, Binary) and other.op == "min" and simple in other.operands:
+        limit = other.b if simple is other.a else other.a  # as when slicing a table of positions
+        expect(simple <= limit, what + ": {} must be at most {}", simple, limit)
+    else:
+        expect(first == second, what + ": the extents {} and {} must be equal", first, second)
+    return simple
+
+
+def broadcast_shape(*shapes: Sequence[Expr]) -> Shape:
+    """Where shapes meet by NumPy's rule. A symbolic extent does not stretch, even if it is 1."""
+    result: list[Expr] = [ONE] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if result[axis] is ONE:
+                result[axis] = extent
+            elif extent is not ONE:
+                result[axis] = agree(result[axis], extent, "cannot broadcast")
+    return tuple(result)
+
+
+def broadcast_indices(shape: Sequence[Expr], indices: Sequence[Expr]) -> list[ExprLike]:
+    """The cell of a tensor of `shape` that broadcasting puts at `indices`."""
+    aligned = zip(shape, indices[len(indices) - len(shape) :], strict=True)
+    return [0 if extent is ONE else index for extent, index in aligned]
+
+
+def unflatten(position: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    """The indices of the cell at a row-major position."""
+    indices = [position // cell_count(shape[axis + 1 :]) for axis in range(len(shape))]
+    return indices[:1] + [i % extent for i, extent in zip(indices[1:], shape[1:], strict=True)]

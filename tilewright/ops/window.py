@@ -1,0 +1,127 @@
+"""Convolutions and pools, on tensors laid out as [batch, position..., channel]."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.ops.movement import Pads, padded_cell, padded_shape
+from tilewright.ops.operator import KEEP, Kind, operator, stage
+from tilewright.ops.reduction import narrowed, widened
+from tilewright.ops.sizes import Shape, agree, expect, simplify
+from tilewright.te import ReduceAxis, Tensor
+from tilewright.tir.expr import ONE, Const, Expr
+from tilewright.tir.intrinsics import ceildiv, lowest, maximum, minimum, product
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """How a window slides along one axis, which has a border of `before` and `after` cells."""
+
+    size: int
+    stride: int
+    dilation: int
+    before: Expr
+    after: Expr
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, extent: Expr) -> Expr:
+        """In how many places the window fits."""
+        room = extent + self.before + self.after - self.span
+        expect(room >= 0, f"a window of {self.span} cells does not fit an extent of {{}}", extent)
+        return simplify(room // self.stride + 1)
+
+
+def _names(rank: int) -> list[str]:
+    return list("zyx"[-rank:]) if rank <= 3 else [f"x{axis}" for axis in range(rank)]
+
+
+def bordered(x: Tensor, borders: Pads, fill: Expr) -> Tensor:
+    """`x` in memory, with a border around its positions."""
+    pads = [(0, 0), *borders, (0, 0)]
+    shape = padded_shape(x, pads)
+    if shape == x.shape and x.stage is None:
+        return x
+    name, axes = "copy" if shape == x.shape else "pad", ["n", *_names(x.ndim - 2), "c"]
+    return stage(name, shape, lambda *at: padded_cell(x, pads, fill, at), axes, KEEP)
+
+
+class _Slide:
+    """Windows on a padded tensor: `taps` run through one window, and `places` count them."""
+
+    def __init__(self, x: Tensor, windows: Sequence[Window], fill: Expr) -> None:
+        self.windows = windows
+        self.padded = bordered(x, [(window.before, window.after) for window in windows], fill)
+        self.places: Shape = tuple(map(Window.count, windows, x.shape[1:-1]))
+        self.names = _names(len(windows))
+        self.taps: list[ReduceAxis] = [
+            te.reduce_axis((0, window.size), f"k{name}")
+            for window, name in zip(windows, self.names, strict=True)
+        ]
+
+    def cell(self, batch: Expr, place: Sequence[Expr], channel: Expr) -> Expr:
+        steps = zip(place, self.taps, self.windows, strict=True)
+        position = [index * window.stride + tap * window.dilation for index, tap, window in steps]
+        return widened(self.padded[(batch, *position, channel)])
+
+
+@operator(Kind.CONTRACTION)
+def conv(x: Tensor, weights: Tensor, *, windows: Sequence[Window], groups: int) -> Tensor:
+    """`weights` are laid out as [tap..., input channel of a group, output channel]."""
+    *_, inputs, channels = weights.shape
+    if x.dtype != weights.dtype:
+        raise ModelError(f"cannot convolve {x.dtype} with {weights.dtype}")
+    agree(x.shape[-1], simplify(inputs * groups), "the weights do not fit the input's channels")
+    expect(channels % groups == 0, f"{{}} output channels do not make {groups} groups", channels)
+    outputs = simplify(channels // groups)
+    slide = _Slide(x, windows, Const(0, x.dtype))
+    c = te.reduce_axis((0, inputs), "c")
+
+    def cell(n: Expr, *at: Expr) -> te.Reduce:
+        *place, g, k = at
+        weight = widened(weights[(*slide.taps, c, g * outputs + k)])
+        return te.sum(slide.cell(n, place, g * inputs + c) * weight, [*slide.taps, c])
+
+    leading = (x.shape[0], *slide.places)
+    sums = stage("conv", (*leading, groups, outputs), cell, ["n", *slide.names, "g", "k"])
+    return stage(
+        "ungroup",
+        (*leading, channels),
+        lambda *at: sums[(*at[:-1], at[-1] // outputs, at[-1] % outputs)].astype(x.dtype),
+    )
+
+
+def _pool(name: str, op: str, x: Tensor, windows: Sequence[Window], fill: Expr) -> Tensor:
+    slide = _Slide(x, windows, fill)
+    return stage(
+        name,
+        (x.shape[0], *slide.places, x.shape[-1]),
+        lambda n, *at: te.reduce(op, slide.cell(n, at[:-1], at[-1]), slide.taps),
+        ["n", *slide.names, "c"],
+    )
+
+
+@operator(Kind.CONTRACTION)
+def max_pool(x: Tensor, *, windows: Sequence[Window]) -> Tensor:
+    return narrowed(_pool("max_pool", "max", x, windows, lowest(x.dtype)), x.dtype)
+
+
+@operator(Kind.CONTRACTION)
+def average_pool(x: Tensor, *, windows: Sequence[Window], counted: Pads) -> Tensor:
+    """The mean of each window's cells that lie in `x`, or in the `counted` part of its border."""
+    sums = _pool("sum_pool", "+", x, windows, Const(0, x.dtype))
+
+    def taps_counted(axis: int, index: Expr) -> Expr:
+        window, (before, after) = windows[axis], counted[axis]
+        origin = window.before - index * window.stride  # where `x` starts, seen from the window
+        end = ceildiv(origin + x.shape[axis + 1] + after, window.dilation)
+        return minimum(end, window.size) - maximum(ceildiv(origin - before, window.dilation), 0)
+
+    def cell(*at: Expr) -> Expr:
+        count = product(taps_counted(axis, index) for axis, index in enumerate(at[1:-1]))
+        return (sums[at] / maximum(count, ONE).astype(sums.dtype)).astype(x.dtype)
+
+    return stage("average", sums.shape, cell)

@@ -1,0 +1,137 @@
+"""Winograd's convolution F(m x m, 3 x 3): a tile of m x m outputs takes (m + 2)^2 products.
+
+Filtering is the transpose of multiplying polynomials, which Toom and Cook do by evaluating both at
+m + 2 points, multiplying, and interpolating. The points here are 0, pairs +p and -p, and infinity,
+in that order. The two rows of a pair share their even and their odd part.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+from numpy.typing import NDArray
+
+from tilewright import te
+from tilewright.ops.movement import replaced
+from tilewright.ops.operator import KEEP, Kind, operator, stage
+from tilewright.ops.sizes import simplify, unflatten
+from tilewright.ops.window import Window, bordered
+from tilewright.te import Tensor
+from tilewright.tir.expr import Const, Expr, select
+from tilewright.tir.intrinsics import ceildiv, flat_index
+
+PAIRS = {2: (1.0,), 4: (1.0, 2.0), 6: (1.0, 2.0, 0.5)}  # the positive points, by tile size
+Transform = Callable[[Sequence[Expr]], list[Expr]]
+
+
+@cache
+def _matrices(tile: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The transforms of a line of inputs and of a line of three weights."""
+    points = [0.0, *(sign * point for point in PAIRS[tile] for sign in (1, -1))]
+    bases = [polyfromroots([other for other in points if other != point]) for point in points]
+    inputs = [*(np.append(basis, 0) for basis in bases), polyfromroots(points)]
+    weights = [p ** np.arange(3) / polyval(p, b) for p, b in zip(points, bases, strict=True)]
+    return np.array(inputs), np.array([*weights, [0, 0, 1]])
+
+
+def transform_weights(weights: NDArray[np.float32], tile: int) -> NDArray[np.float32]:
+    """From [3, 3, in, out] to [tile + 2, tile + 2, in, out]."""
+    line = _matrices(tile)[1]
+    both, taps = np.kron(line, line), np.ascontiguousarray(weights).reshape(9, -1)
+    result = np.empty((len(both), taps.shape[1]), weights.dtype)
+    for start in range(0, taps.shape[1], 2048):  # in pieces, so the float64 products stay in cache
+        result[:, start : start + 2048] = both @ taps[:, start : start + 2048].astype(np.float64)
+    return result.reshape(tile + 2, tile + 2, *weights.shape[2:])
+
+
+def _combine(terms: Iterable[tuple[float, Expr]]) -> Expr:
+    """A sum of multiples, without zero terms or multiplications by 1."""
+    (scale, total), *rest = sorted((t for t in terms if t[0]), key=lambda term: term[0] != 1)
+    total = total if scale == 1 else total * scale
+    for scale, term in rest:
+        term = term if abs(scale) == 1 else term * abs(scale)
+        total = total + term if scale > 0 else total - term
+    return total
+
+
+def _transform_inputs(tile: int, line: Sequence[Expr]) -> list[Expr]:
+    rows = [list(zip(row.tolist(), line, strict=True)) for row in _matrices(tile)[0]]
+    results = [_combine(rows[0])]
+    for point, row in zip(PAIRS[tile], rows[1:-1:2], strict=True):
+        even, odd = _combine(row[::2]), _combine((scale / point, x) for scale, x in row[1::2])
+        results += [_combine([(1, even), (sign * point, odd)]) for sign in (1, -1)]
+    return [*results, _combine(rows[-1])]
+
+
+def _transform_outputs(tile: int, line: Sequence[Expr]) -> list[Expr]:
+    pairs = list(zip(PAIRS[tile], line[1:-1:2], line[2:-1:2], strict=True))
+    results = []
+    for power in range(tile):
+        terms = [
+            (p**power, plus - minus if power % 2 else plus + minus) for p, plus, minus in pairs
+        ]
+        results.append(_combine([(power == 0, line[0]), *terms, (power == tile - 1, line[-1])]))
+    return results
+
+
+def _along(
+    axis: int, transform: Transform, read: Callable[[Sequence[Expr]], Expr], length: int
+) -> Callable[..., Expr]:
+    """The cells of `transform` applied along `axis`: straight-line code once that is unrolled."""
+
+    def cell(*at: Expr) -> Expr:
+        *arms, chain = transform([read(replaced(at, axis, Const(n))) for n in range(length)])
+        for position in reversed(range(len(arms))):
+            chain = select(at[axis] == position, arms[position], chain)
+        return chain
+
+    return cell
+
+
+@operator(Kind.CONTRACTION)
+def winograd_conv(x: Tensor, weights: Tensor, *, windows: Sequence[Window], tile: int) -> Tensor:
+    """A 3x3 convolution of stride 1, on weights from `transform_weights`."""
+    side = tile + 2
+    batch, *positions, inputs = x.shape
+    outputs = weights.shape[-1]
+    places = list(map(Window.count, windows, positions))
+    grid = [batch, *(simplify(ceildiv(count, tile)) for count in places)]
+    tiles = grid[0] * grid[1] * grid[2]
+    borders = [
+        (window.before, simplify(window.after + whole * tile - count))
+        for window, whole, count in zip(windows, grid[1:], places, strict=True)
+    ]
+    padded = bordered(x, borders, Const(0, x.dtype))
+
+    def patch(at: Sequence[Expr]) -> Expr:
+        n, row, column = unflatten(at[0], grid)
+        return padded[n, row * tile + at[1], column * tile + at[2], at[3]]
+
+    def block(
+        name: str, extents: Sequence[Expr | int], axes: str, cell: Callable[..., Expr | te.Reduce]
+    ) -> Tensor:
+        return stage(name, [tiles, *extents], cell, list(axes), KEEP)
+
+    spread, collect = partial(_transform_inputs, tile), partial(_transform_outputs, tile)
+    c = te.reduce_axis((0, inputs), "c")
+    rows = block("input_rows", [side, side, inputs], "pijc", _along(1, spread, patch, side))
+    both = block("input_tiles", rows.shape[1:], "pijc", _along(2, spread, rows.__getitem__, side))
+    product = block(
+        "product",
+        [side, side, outputs],
+        "pijk",
+        lambda p, i, j, k: te.sum(both[p, i, j, c] * weights[i, j, c, k], c),
+    )
+    cell = _along(1, collect, product.__getitem__, side)
+    rows = block("output_rows", [tile, side, outputs], "pujk", cell)
+    cell = _along(2, collect, rows.__getitem__, side)
+    result = block("output_tiles", [tile, tile, outputs], "puvk", cell)
+    return stage(
+        "untile",
+        [batch, *places, outputs],
+        lambda n, y, x, k: result[
+            flat_index([n, y // tile, x // tile], grid), y % tile, x % tile, k
+        ],
+        list("nyxk"),
+    )

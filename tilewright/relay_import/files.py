@@ -1,0 +1,82 @@
+"""Reading a model, and the tensors in it and beside it."""
+
+import math
+import os
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilewright.errors import ArgumentError, ModelError
+from tilewright.graph.evaluate import Array
+from tilewright.graph.ir import Value
+from tilewright.tir import dtypes
+from tilewright.tir.expr import Const
+
+ModelLike = str | os.PathLike[str] | onnx.ModelProto
+
+
+def read_model(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, and the folder of its external data if it came from a file."""
+    if isinstance(model, onnx.ModelProto):
+        proto, folder, name = model, None, "the model"
+    elif isinstance(model, str | os.PathLike):
+        folder, name = Path(model).absolute().parent, str(model)
+        try:
+            proto = onnx.load(model, format="protobuf", load_external_data=False)
+        except OSError as error:
+            raise ModelError(f"cannot read {name}: {error.strerror}") from None
+        except DecodeError:
+            raise ModelError(f"{name} is not an ONNX model, or is cut short or corrupt") from None
+    else:
+        raise ArgumentError(f"a model is a path or a ModelProto, not {type(model).__name__}")
+    if not proto.graph.output:
+        raise ModelError(f"{name} has no graph with outputs: it is empty, or not an ONNX model")
+    return proto, folder
+
+
+def dtype_of(element_type: int) -> str:
+    known = element_type in onnx.helper.get_all_tensor_dtypes()
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type).name if known else element_type
+    if dtype not in dtypes.SCALARS:
+        raise ModelError(f"tensors of type {dtype} are not supported")
+    return str(dtype)
+
+
+def tensor_value(tensor: onnx.TensorProto, folder: Path | None) -> Value:
+    """A constant that is decoded, or mapped, only when its cells are needed."""
+    dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+    if min(shape, default=0) < 0:
+        raise ModelError(f"the tensor {tensor.name!r} has a negative extent")
+    external = tensor.data_location == onnx.TensorProto.EXTERNAL
+    place = _locate(tensor, folder, math.prod(shape) * dtypes.itemsize(dtype)) if external else None
+
+    def load() -> Array:
+        try:
+            if place:
+                mapped = np.memmap(
+                    place[0], np.dtype(dtype).newbyteorder("<"), "r", place[1], shape
+                )
+                return np.asarray(mapped, dtype)
+            return onnx.numpy_helper.to_array(tensor)
+        except (ValueError, OSError) as error:
+            raise ModelError(f"the tensor {tensor.name!r} is corrupt: {error}") from None
+
+    return Value(tensor.name, tuple(map(Const, shape)), dtype, load=load)
+
+
+def _locate(tensor: onnx.TensorProto, folder: Path | None, size: int) -> tuple[Path, int]:
+    """The file that holds a tensor, and where in it. It may be a link, as in a download cache."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, offset = PurePosixPath(entries.get("location", "")), entries.get("offset", "0")
+    about = f"the tensor {tensor.name!r} is kept in {str(location)!r}"
+    if folder is None:
+        raise ModelError(f"{about}; give the model by its path, so that this can be found")
+    if location.is_absolute() or ".." in location.parts:
+        raise ModelError(f"{about}, which is outside the model's folder")
+    if not (path := folder / location).is_file():
+        raise ModelError(f"{about}, which is missing")
+    if not offset.isdecimal() or int(offset) + size > path.stat().st_size:
+        raise ModelError(f"{about}, which is too short")
+    return path, int(offset)

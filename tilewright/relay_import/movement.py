@@ -1,0 +1,223 @@
+"""Converters of the operators that make constants, read shapes and move cells."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from tilewright.errors import ModelError
+from tilewright.graph.ir import Value, apply, constant, literal, scalar
+from tilewright.graph.layout import reshaped, transposed
+from tilewright.ops import movement
+from tilewright.ops.movement import replaced
+from tilewright.ops.sizes import Shape, agree, cell_count, expect, simplify
+from tilewright.relay_import.registry import (
+    axes_in,
+    axis_in,
+    cells_of,
+    converts,
+    integers_of,
+    sizes_of,
+)
+from tilewright.tir import dtypes
+from tilewright.tir.expr import ONE, ZERO, Const, Expr
+from tilewright.tir.intrinsics import all_of, any_of, ceildiv, minimum
+
+converts("Identity")(lambda x: x)
+converts("Size")(lambda x: literal([cell_count(x.shape)], ()))
+converts("Expand")(lambda x, shape: apply(movement.expand, x, shape=sizes_of(shape, "the shape")))
+converts("Tile")(lambda x, counts: apply(movement.tile, x, repeats=sizes_of(counts, "the repeats")))
+
+
+@converts("Constant")
+def constant_node(
+    *,
+    value: Value | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Value:
+    forms = {"float32": (value_float, value_floats), "int64": (value_int, value_ints)}
+    given = [constant(x, dtype) for dtype, both in forms.items() for x in both if x is not None]
+    if len(given := [value, *given] if value else given) != 1:
+        raise ModelError("a constant has exactly one value")
+    return given[0]
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
+    fill = reshaped(value, ()) if value else constant(0, "float32")
+    return apply(movement.expand, fill, shape=sizes_of(shape, "the shape"))
+
+
+@converts("Range")
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    (first,), (stop,) = cells_of(start, "the start"), cells_of(limit, "the limit")
+    if scalar(delta) is None:
+        raise ModelError("the step must be constant")
+    return apply(movement.arange, start=first, stop=stop, step=Const(scalar(delta), delta.dtype))
+
+
+@converts("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    extents = x.shape[start:end]
+    return literal(extents, (Const(len(extents)),))
+
+
+@converts("Reshape")
+def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    extents = list(sizes_of(shape, "the shape"))
+    for axis, extent in enumerate(extents):
+        if not allowzero and extent is ZERO:  # a zero copies the input's extent
+            extents[axis] = x.shape[axis]
+        elif not allowzero and extent.vars and axis < x.ndim and extent is not x.shape[axis]:
+            same = any_of([extent != 0, x.shape[axis] == 0])
+            expect(same, "cannot reshape {} when {} is 0", x.shape, extent)
+    if Const(-1) in extents:
+        axis = extents.index(Const(-1))
+        known = cell_count(replaced(extents, axis))
+        if known is ZERO or Const(-1) in extents[axis + 1 :]:
+            raise ModelError("the extent -1 cannot be inferred from the others")
+        if (inferred := simplify(cell_count(x.shape) // known)).operands and known.vars:
+            expect(known > 0, "cannot infer an extent when {} is 0", known)
+        extents[axis] = inferred
+    return apply(movement.reshape, x, shape=tuple(extents))
+
+
+@converts("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    cut = axis if axis == x.ndim else axis_in(x.ndim, axis)
+    return reshaped(x, (cell_count(x.shape[:cut]), cell_count(x.shape[cut:])))
+
+
+@converts("Squeeze")
+def squeeze(x: Value, *, axes: Sequence[int] = ()) -> Value:
+    dropped = axes_in(x.ndim, axes or [a for a, extent in enumerate(x.shape) if extent is ONE])
+    for axis, extent in enumerate(x.shape):
+        if axis in dropped:
+            expect(extent == 1, "cannot squeeze an axis of extent {}", extent)
+        elif not axes:
+            expect(extent != 1, "the result's rank would change when {} is 1", extent)
+    return reshaped(x, tuple(n for axis, n in enumerate(x.shape) if axis not in dropped))
+
+
+@converts("Squeeze", since=13)  # `axes` became an input
+def squeeze_13(x: Value, axes: Value | None = None) -> Value:
+    return squeeze(x, axes=integers_of(axes, "the axes") if axes else ())
+
+
+@converts("Unsqueeze")
+def unsqueeze(x: Value, *, axes: Sequence[int]) -> Value:
+    shape = list(x.shape)
+    for axis in axes_in(x.ndim + len(axes), axes):
+        shape.insert(axis, ONE)
+    return reshaped(x, tuple(shape))
+
+
+@converts("Unsqueeze", since=13)  # `axes` became an input
+def unsqueeze_13(x: Value, axes: Value) -> Value:
+    return unsqueeze(x, axes=integers_of(axes, "the axes"))
+
+
+@converts("Transpose")
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    if perm is not None and len(perm) != x.ndim:
+        raise ModelError(f"{perm} is not an order of {x.ndim} axes")
+    return transposed(x, range(x.ndim)[::-1] if perm is None else perm)
+
+
+@converts("Concat")
+def concat(*parts: Value, axis: int) -> Value:
+    axis = axis_in(parts[0].ndim, axis)
+    filled = [part for part in parts if part.shape[axis] is not ZERO] or parts[:1]
+    return apply(movement.concat, *filled, axis=axis) if len(filled) > 1 else filled[0]
+
+
+@converts("Slice", since=10)  # the bounds became inputs
+def strided_slice(
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    firsts, stops = sizes_of(starts, "the starts"), sizes_of(ends, "the ends")
+    along = integers_of(axes, "the axes") if axes else range(len(firsts))
+    strides = integers_of(steps, "the steps") if steps else [1] * len(firsts)
+    for axis, start, stop, step in zip(along, firsts, stops, strides, strict=True):
+        axis = axis_in(x.ndim, axis)
+        x = apply(movement.strided_slice, x, axis=axis, start=start, stop=stop, step=step)
+    return x
+
+
+@converts("Slice")
+def slice_1(
+    x: Value, *, starts: list[int], ends: list[int], axes: list[int] | None = None
+) -> Value:
+    return strided_slice(x, constant(starts), constant(ends), constant(axes) if axes else None)
+
+
+def _split(x: Value, axis: int, sizes: Shape, count: int) -> list[Value]:
+    axis = axis_in(x.ndim, axis)
+    whole = x.shape[axis]
+    if sizes:
+        expect(all_of(size >= 0 for size in sizes), "cannot split into parts of {}", sizes)
+        cuts = [ZERO, *map(simplify, accumulate(sizes))]
+        agree(cuts[-1], whole, "the parts must add up to the whole")
+    else:
+        cuts = [simplify(minimum(ceildiv(whole, count) * n, whole)) for n in range(count)] + [whole]
+    return [apply(movement.strided_slice, x, axis=axis, start=a, stop=b) for a, b in pairwise(cuts)]
+
+
+@converts("Split")
+def split(x: Value, *, outputs: int, axis: int = 0, split: Sequence[int] = ()) -> list[Value]:
+    return _split(x, axis, tuple(map(Const, split)), outputs)
+
+
+@converts("Split", since=13)  # the sizes became an input
+def split_13(
+    x: Value, sizes: Value | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
+) -> list[Value]:
+    return _split(x, axis, sizes_of(sizes, "the sizes") if sizes else (), num_outputs or outputs)
+
+
+@converts("Gather")
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = axis_in(x.ndim, axis)
+    if (index := scalar(indices)) is None or not dtypes.is_integer(indices.dtype):
+        return apply(movement.gather, x, indices, axis=axis)
+    return apply(movement.pick, x, axis=axis, index=index, shape=indices.shape)
+
+
+@converts("GatherElements")
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return apply(movement.gather_elements, x, indices, axis=axis_in(x.ndim, axis))
+
+
+@converts("Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    (diagonal,) = sizes_of(k, "the diagonal") if k else (ZERO,)
+    return apply(movement.triangle, x, diagonal=diagonal, upper=bool(upper))
+
+
+@converts("Pad", since=11)  # the widths and the fill became inputs
+def pad(
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    widths = sizes_of(pads, "the pads")
+    along = [axis_in(x.ndim, a) for a in integers_of(axes, "the axes")] if axes else range(x.ndim)
+    pairs = zip(widths[: len(along)], widths[len(along) :], strict=True)
+    borders: dict[int, tuple[Expr, Expr]] = dict(zip(along, pairs, strict=True))
+    if mode == "constant":
+        fill = reshaped(fill, ()) if fill else constant(0, x.dtype)
+        every = tuple(borders.get(axis, (ZERO, ZERO)) for axis in range(x.ndim))
+        return apply(movement.pad, x, fill, pads=every)
+    for axis, (before, after) in borders.items():
+        if (before, after) != (ZERO, ZERO):
+            x = apply(movement.extend, x, axis=axis, before=before, after=after, mode=mode)
+    return x
+
+
+@converts("Pad")
+def pad_2(x: Value, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Value:
+    return pad(x, constant(pads, "int64"), constant(value, x.dtype), mode=mode)
