@@ -1,5 +1,68 @@
 """Tilewright: a tensor compiler and autotuner."""
 
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from tilewright.errors import Error, ScheduleError
 
-__all__ = ["Error", "ScheduleError"]
+if TYPE_CHECKING:
+    from tilewright.build import build
+    from tilewright.driver import compile, tune
+    from tilewright.lower import PassContext, lower
+    from tilewright.runtime.model import Model, load
+    from tilewright.schedule import Schedule
+    from tilewright.target import Target
+    from tilewright.tir import IRModule
+
+__all__ = [
+    "Error",
+    "IRModule",
+    "Model",
+    "PassContext",
+    "Schedule",
+    "ScheduleError",
+    "Target",
+    "build",
+    "compile",
+    "load",
+    "lower",
+    "tune",
+]
+
+_HOMES = {
+    "IRModule": "tir",
+    "Model": "runtime.model",
+    "PassContext": "lower",
+    "Schedule": "schedule",
+    "Target": "target",
+    "build": "build",
+    "compile": "driver",
+    "load": "runtime.model",
+    "lower": "lower",
+    "tune": "driver",
+}
+_MODULES = ("rpc", "schedule", "script", "target", "te", "tir", "tuner")
+
+
+class _Package(ModuleType):
+    """Loads each name on first use, so that a device imports no compiler, and a script no ONNX."""
+
+    def __getattr__(self, name: str) -> object:
+        if name not in _HOMES and name not in _MODULES:
+            raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+        module = import_module(f"tilewright.{_HOMES.get(name, name)}")
+        value = vars(self)[name] = getattr(module, name) if name in _HOMES else module
+        return value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing the modules `build` and `lower` must not hide the functions of those names.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*__all__, *_MODULES]
+
+
+sys.modules[__name__].__class__ = _Package

@@ -1,0 +1,108 @@
+"""Every operator, conversion and function, in scalar and vector code, against the interpreter."""
+
+import math
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.errors import ExecutionError
+from tilewright.tir import Buffer, Const, For, LoopKind, PrimFunc, Store, Var, dtypes, interpret
+from tilewright.tir.expr import binary, cast
+from tilewright.tir.intrinsics import MATHS, maths
+from tilewright.tir.stmt import seq
+
+NUMBERS = [*dtypes.FLOATS, *dtypes.SIGNED, *dtypes.UNSIGNED]
+KINDS = [LoopKind.SERIAL, LoopKind.VECTORIZED]
+
+
+def awkward(dtype):
+    if dtype == "bool":
+        return np.array([False, True])
+    if dtypes.is_float(dtype):
+        values = [0.0, -0.0, 1, -1, 0.5, 2.5, -3.5, 7, 300.25, -1e4, math.inf, -math.inf, math.nan]
+        return np.array(values).astype(dtype)
+    least, most = dtypes.integer_range(dtype)
+    return np.array([v for v in (0, 1, -1, 2, 7, -7, 64, least, most) if v >= least], dtype)
+
+
+def elementwise(formulas, kind, *arrays):
+    """A function that applies each formula to `arrays`, and arguments for it."""
+    i, shape = Var("i"), arrays[0].shape
+    inputs = [Buffer("x", shape, array.dtype.name) for array in arrays]
+    values = [formula(*(x[i] for x in inputs)) for formula in formulas]
+    outputs = [Buffer("y", shape, value.dtype) for value in values]
+    body = seq(Store(y, (i,), value) for y, value in zip(outputs, values, strict=True))
+    func = PrimFunc((*inputs, *outputs), For(i, Const(shape[0]), body, kind))
+    return func, [*arrays, *(np.zeros(shape, y.dtype) for y in outputs)]
+
+
+def assert_matches_interpreter(func, arguments, tolerance=0.0):
+    expected = [array.copy() for array in arguments]
+    interpret(func, *expected)
+    tw.build(func)(*arguments)
+    for place, (got, want) in enumerate(zip(arguments, expected, strict=True)):
+        if dtypes.is_float(want.dtype.name):
+            got, want = got.astype("float64"), want.astype("float64")
+            np.testing.assert_allclose(got, want, rtol=tolerance, err_msg=f"argument {place}")
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=f"argument {place}")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", NUMBERS)
+def test_operators(dtype, kind):
+    a, b = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
+    ops = ["+", "-", "*", "min", "max", "==", "!=", "<", "<=", "//", "%", "truncdiv", "truncmod"]
+    if dtypes.is_float(dtype):
+        ops.append("/")
+    else:
+        ops += ["&", "|", "^", "<<", ">>"]
+        b = np.where(b == 0, 3, b).astype(dtype)
+    formulas = [lambda x, y, op=op: binary(op, x, y) for op in ops]
+    formulas += [lambda x, y, op=op: binary(op, x, 2) for op in ops]
+    assert_matches_interpreter(*elementwise(formulas, kind, a, b))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [*NUMBERS, "bool"])
+def test_conversions(dtype, kind):
+    formulas = [lambda x, to=to: cast(x, to) for to in (*NUMBERS, "bool")]
+    assert_matches_interpreter(*elementwise(formulas, kind, awkward(dtype)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float16", 2e-3), ("float32", 1e-6), ("float64", 1e-14)]
+)
+def test_maths(dtype, tolerance, kind):
+    formulas = [lambda x, op=op, n=n: maths(op, *[x, 2.0][:n]) for op, n in MATHS.items()]
+    assert_matches_interpreter(*elementwise(formulas, kind, awkward(dtype)), tolerance)
+
+
+@pytest.mark.parametrize("target", ["host", "x86-64-v2"])
+@pytest.mark.parametrize("op", ["exp", "erf", "tanh"])
+def test_inline_maths_is_accurate_over_all_floats(op, target):
+    if tw.target.host().lacks(tw.target.resolve(target)):
+        pytest.skip("another architecture")
+    x = np.arange(0, 2**32, 20011, dtype=np.uint64).astype(np.uint32).view(np.float32)
+    x = np.concatenate([x, np.linspace(-105, 90, 50_000, dtype=np.float32), np.float32([-0.0])])
+    func, (_, y) = elementwise([lambda value: maths(op, value)], LoopKind.VECTORIZED, x)
+    built = tw.build(func, target)
+    built(x, y)
+    with np.errstate(all="ignore"):
+        exact = (np.vectorize(math.erf) if op == "erf" else getattr(np, op))(x.astype(np.float64))
+        np.testing.assert_allclose(y, exact.astype(np.float32), rtol=5e-7, atol=2e-45)
+    numbers = ~np.isnan(x)
+    np.testing.assert_array_equal(np.signbit(y[numbers]), np.signbit(exact[numbers]))
+    assert f"{op}f" not in built.get_source("asm")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_division_by_zero_is_an_error_unless_it_is_masked_off(kind):
+    a, b = np.arange(19, dtype=np.int32), np.arange(19, dtype=np.int32) - 17
+    func, arguments = elementwise([lambda x, y: x // y], kind, a, b)
+    with pytest.raises(ExecutionError, match="division by zero"):
+        tw.build(func)(*arguments)
+    guarded = [lambda x, y: tw.tir.expr.select(y != 0, x // y, -1)]
+    assert_matches_interpreter(*elementwise(guarded, kind, a, b))

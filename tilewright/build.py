@@ -1,0 +1,125 @@
+"""From TIR to something callable."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from tilewright.codegen import NativeCode, emit_module
+from tilewright.errors import ArgumentError
+from tilewright.lower import lower
+from tilewright.runtime.abi import Parameter, Signature
+from tilewright.runtime.function import Function, Timing, time_calls
+from tilewright.runtime.jit import Library
+from tilewright.runtime.threads import thread_count
+from tilewright.target import Target, resolve
+from tilewright.tir import Address, Buffer, Const, Evaluate, Expr, IRModule, PrimFunc, Var
+from tilewright.tir.access import accesses
+from tilewright.tir.expr import ZERO
+from tilewright.tir.intrinsics import call_kernel, require
+from tilewright.tir.stmt import seq
+
+
+def build(
+    program: PrimFunc | IRModule, target: Target | str | None = None, threads: int | None = None
+) -> "BuiltModule":
+    """Compile a function or a module. Call the result with arrays, outputs included."""
+    return BuiltModule(lower(program, target), resolve(target), thread_count(threads))
+
+
+class BuiltModule:
+    """Compiled functions. Calling it calls `main`, or the only function."""
+
+    def __init__(self, lowered: Mapping[str, PrimFunc], target: Target, threads: int) -> None:
+        self.target, self.threads = target, threads
+        self.signatures: dict[str, Signature] = {}
+        functions = dict(lowered)
+        for name, func in lowered.items():
+            entry_name, entry = _entry(name, func)
+            functions[entry_name] = entry
+            self.signatures[name] = _signature(entry_name, func, entry)
+        self._entries = [signature.name for signature in self.signatures.values()]
+        self._native = NativeCode(emit_module(functions, target, self._entries), target)
+        self.object_file = self._native.object_file()
+
+    @cached_property
+    def _library(self) -> Library:
+        return Library(self.object_file, self.target, self._entries)
+
+    @cached_property
+    def _main(self) -> Function:
+        return self[next(iter(self.signatures)) if len(self.signatures) == 1 else "main"]
+
+    def __getitem__(self, name: str) -> Function:
+        if name not in self.signatures:
+            raise ArgumentError(f"there is no function {name!r}, only {', '.join(self.signatures)}")
+        return Function(self._library, self.signatures[name], self.threads)
+
+    def __call__(self, *arguments: object) -> None:
+        self._main(*arguments)
+
+    def time_evaluator(
+        self,
+        func_name: str | None = None,
+        dev: object = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+    ) -> Callable[..., Timing]:
+        """A function of the same arguments that times the call. `dev` is ignored."""
+        function = self._main if func_name is None else self[func_name]
+        return lambda *arguments: time_calls(
+            function.bind(*arguments), number, repeat, min_repeat_ms
+        )
+
+    def get_source(self, fmt: str = "ll") -> str:
+        """The optimized LLVM IR ("ll") or the assembly ("asm")."""
+        if fmt not in ("ll", "asm"):
+            raise ArgumentError(f'the formats are "ll" and "asm", not {fmt!r}')
+        return self._native.llvm_ir() if fmt == "ll" else self._native.assembly()
+
+    inspect_source = get_source
+
+
+def _entry(name: str, func: PrimFunc) -> tuple[str, PrimFunc]:
+    """What Python calls: `func`, or a wrapper that first checks extents such as `n + 1`."""
+    checks = []
+
+    def plain(buffer: Buffer, axis: int, extent: Expr) -> Expr:
+        if isinstance(extent, Const | Var):
+            return extent
+        actual = Var(f"{buffer.name}.shape[{axis}]")
+        message = f"axis {axis} of {buffer.name} must have the extent {extent}"
+        checks.append(Evaluate(require(ZERO, actual == extent, message)))
+        return actual
+
+    params = [
+        Buffer(p.name, [plain(p, *axis) for axis in enumerate(p.shape)], p.dtype)
+        if isinstance(p, Buffer)
+        else p
+        for p in func.params
+    ]
+    if not checks:
+        return name, func
+    starts = [Address(p, [ZERO] * len(p.shape)) if isinstance(p, Buffer) else p for p in params]
+    call = Evaluate(call_kernel(name, *starts, *func.sizes))
+    return f"{name}.checked", PrimFunc(tuple(params), seq([*checks, call]))
+
+
+def _signature(name: str, func: PrimFunc, entry: PrimFunc) -> Signature:
+    written = {access.buffer for access in accesses(func.body) if access.writes}
+    labels: dict[Expr, str] = {}
+    for var in (*(param for param in entry.params if isinstance(param, Var)), *entry.sizes):
+        labels[var] = var.name + "'" * sum(
+            isinstance(v, Var) and v.name == var.name for v in labels
+        )
+    parameters = [
+        Parameter(labels[param], param.dtype, None)
+        if isinstance(param, Var)
+        else Parameter(
+            param.name,
+            param.dtype,
+            tuple(e.value if isinstance(e, Const) else labels[e] for e in param.shape),
+            original in written,
+        )
+        for param, original in zip(entry.params, func.params, strict=True)
+    ]
+    return Signature(name, tuple(parameters), tuple(labels[size] for size in entry.sizes))

@@ -1,0 +1,233 @@
+"""Statements and whole functions as LLVM IR."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilewright.codegen.arithmetic import from_memory, number
+from tilewright.codegen.builder import Builder, ModuleText, Value, loop_metadata
+from tilewright.codegen.expressions import THREADS, ExprEmitter
+from tilewright.codegen.spelling import quoted, stored_as, type_of
+from tilewright.errors import ProgramError
+from tilewright.runtime.abi import PARALLEL_FOR, entry_symbol, function_symbol
+from tilewright.target import Target
+from tilewright.tir import (
+    Allocate,
+    Analyzer,
+    Attr,
+    Buffer,
+    Call,
+    Const,
+    Evaluate,
+    For,
+    If,
+    Let,
+    Load,
+    LoopKind,
+    PrimFunc,
+    Seq,
+    Stmt,
+    Store,
+    Var,
+    While,
+    dtypes,
+)
+from tilewright.tir.dtypes import INDEX
+from tilewright.tir.expr import cast
+from tilewright.tir.visit import used_buffers, used_vars
+
+LOOP_HINT = "llvm.loop."
+_FLAG_HINTS = ("disable", "full", "unroll.enable", "mustprogress", "disable_nonforced")
+
+
+def emit_module(functions: Mapping[str, PrimFunc], target: Target, entries: Iterable[str]) -> str:
+    """LLVM IR for lowered functions. Those in `entries` can be called as `runtime/abi.py` says."""
+    module = ModuleText(target)
+    for name, func in functions.items():
+        emitter = _FunctionEmitter(module, function_symbol(name), Analyzer.of(func))
+        parameters = [emitter.out.fresh(_type(item)) for item in (*func.params, *func.sizes)]
+        for item, value in zip((*func.params, *func.sizes), parameters, strict=True):
+            emitter.out.remember(item, value)
+        emitter.emit(func.body)
+        emitter.out.finish(emitter.symbol, [THREADS, *parameters], "internal")
+    for name in entries:
+        _emit_entry(module, name, functions[name])
+    return str(module)
+
+
+def _type(item: Buffer | Var) -> str:
+    return "ptr" if isinstance(item, Buffer) else type_of(item.dtype)
+
+
+def _emit_entry(module: ModuleText, name: str, func: PrimFunc) -> None:
+    out, slots = Builder(module), Value("ptr", "%slots")
+    arguments = [THREADS]
+    for place, item in enumerate((*func.params, *func.sizes)):
+        dtype = dtypes.HANDLE if isinstance(item, Buffer) else item.dtype
+        slot = out.pure("ptr", f"getelementptr i64, {slots}, i64 {place}")
+        type = type_of(stored_as(dtype))
+        arguments.append(from_memory(out, out.here(type, f"load {type}, {slot}"), dtype))
+    callee = quoted(function_symbol(name))
+    out.pass_on_failure(out.here("ptr", f"call ptr @{callee}({', '.join(map(str, arguments))})"))
+    out.finish(entry_symbol(name), [THREADS, slots])
+
+
+class _FunctionEmitter(ExprEmitter):
+    def __init__(self, module: ModuleText, symbol: str, analyzer: Analyzer) -> None:
+        super().__init__(Builder(module), analyzer)
+        self.symbol = symbol
+        self._tasks = 0
+
+    def emit(self, stmt: Stmt) -> None:
+        _HANDLERS[type(stmt)](self, stmt)
+
+    def _sequence(self, stmt: Seq) -> None:
+        for part in stmt.stmts:
+            self.emit(part)
+
+    def _store(self, stmt: Store) -> None:
+        cell = Load(stmt.buffer, stmt.indices)
+        self.memory.store(cell, self.value(cast(stmt.value, cell.dtype)), self.mask(cell.dtype))
+        self.forget_memory(stmt.buffer)
+
+    def _let(self, stmt: Let) -> None:
+        value = self.value(stmt.value)
+        with self.out.scope():
+            self.out.remember(stmt.var, replace(value, depth=self.out.depth))
+            self.emit(stmt.body)
+
+    def _allocate(self, stmt: Allocate) -> None:
+        with self.out.scope():
+            self.memory.allocate(stmt.buffer)
+            self.emit(stmt.body)
+        self.forget_memory(stmt.buffer)
+
+    def _evaluate(self, stmt: Evaluate) -> None:
+        call = stmt.value
+        if (
+            isinstance(call, Call) and call.op == "llvm"
+        ):  # kept for its effect, so it returns nothing
+            self.out.call("void", call.text, [self.value(operand) for operand in call.operands])
+            if any(getattr(operand, "writable", False) for operand in call.operands):
+                self.forget_memory()
+        else:
+            self.value(call)
+
+    def _if(self, stmt: If) -> None:
+        out, condition = self.out, self.value(stmt.condition)
+        sides = [stmt.body, stmt.otherwise] if stmt.otherwise else [stmt.body]
+        if condition.type != "i1":
+            for place, side in enumerate(sides):
+                with self.masked(condition, inverted=place == 1):
+                    self.emit(side)
+            return
+        starts, after = [out.new_block() for _ in sides], out.new_block()
+        out.branch(condition, starts[0], starts[1] if stmt.otherwise else after)
+        for start, side in zip(starts, sides, strict=True):
+            with out.scope(start):
+                self.emit(side)
+                out.jump(after)
+        out.continue_in(after)
+
+    def _while(self, stmt: While) -> None:
+        out = self.out
+        test, body, after = out.new_block(), out.new_block(), out.new_block()
+        self.forget_memory()
+        out.jump(test)
+        with out.scope(test):
+            out.branch(self.value(stmt.condition), body, after)
+            out.continue_in(body)
+            self.emit(stmt.body)
+            out.jump(test)
+        out.continue_in(after)
+
+    def _for(self, loop: For) -> None:
+        if loop.kind is LoopKind.THREAD_BINDING:
+            raise ProgramError(
+                f"the loop {loop.var.name} is bound to {loop.thread}, which a CPU lacks"
+            )
+        if loop.kind is LoopKind.PARALLEL:
+            self._parallel(loop)
+        else:
+            self._loop(loop, number(0, INDEX), self.value(loop.extent))
+
+    def _loop(self, loop: For, begin: Value, end: Value) -> None:
+        out, outside = self.out, self.analyzer
+        before, start, after = out.block, out.new_block(), out.new_block()
+        if loop.kind is LoopKind.PARALLEL or outside.bounds(loop.extent)[0] > 0:
+            out.jump(start)
+        else:
+            out.branch(out.binary("icmp slt", begin, end, "i1"), start, after)
+        self.forget_memory()
+        self.analyzer = outside.bind(loop.var, loop.extent)
+        with out.scope(start):
+            counter = out.remember(loop.var, out.fresh("i64"))
+            self.emit(loop.body)
+            following = out.here("i64", f"add nuw nsw {counter}, 1")
+            incoming = f"[{begin.name}, %{before.label}], [{following.name}, %{out.block.label}]"
+            start.lines.insert(0, f"{counter.name} = phi i64 {incoming}")
+            more = out.here("i1", f"icmp ne {following}, {end.name}")
+            out.branch(more, start, after, loop_metadata(out.module, _hints(loop)))
+        self.analyzer = outside
+        out.continue_in(after)
+
+    def _parallel(self, loop: For) -> None:
+        """Move the loop into a task function, which the pool calls on ranges of its iterations."""
+        out, buffers = self.out, used_buffers(loop.body)
+        shapes = {var for buffer in buffers for extent in buffer.shape for var in extent.vars}
+        needed = buffers | shapes | used_vars(loop.body)
+        captured = [item for item in out.known if isinstance(item, Buffer | Var) and item in needed]
+        layout = "{" + ", ".join(["i64", *map(_type, captured)]) + "}"
+
+        self._tasks += 1
+        task = _FunctionEmitter(out.module, f"{self.symbol}.task{self._tasks}", self.analyzer)
+        shared, begin, end = Value("ptr", "%closure"), Value("i64", "%begin"), Value("i64", "%end")
+        closure = out.stack_slot(layout)
+        out.effect(f"store {THREADS}, {closure}")
+        task.out.effect(f"{THREADS.name} = load i64, {shared}")
+        for place, item in enumerate(captured, start=1):
+            out.effect(f"store {out.known[item]}, {_field(out, layout, closure, place)}")
+            source = _field(task.out, layout, shared, place)
+            task.out.remember(item, task.out.here(_type(item), f"load {_type(item)}, {source}"))
+        task._loop(loop, begin, end)
+        task.out.finish(task.symbol, [shared, begin, end], "internal")
+
+        operands = [
+            THREADS,
+            Value("ptr", f"@{quoted(task.symbol)}"),
+            closure,
+            self.value(loop.extent),
+        ]
+        out.pass_on_failure(out.call("ptr", PARALLEL_FOR, operands))
+        self.forget_memory()
+
+
+def _field(out: Builder, layout: str, record: Value, place: int) -> Value:
+    return out.pure("ptr", f"getelementptr {layout}, {record}, i32 0, i32 {place}")
+
+
+def _hints(loop: For) -> dict[str, int | None]:
+    """The loop's `llvm.loop.*` annotations. A flag that is set has no value."""
+    hints: dict[str, int | None] = {}
+    for key, value in loop.annotations.items():
+        if key.startswith(LOOP_HINT):
+            if not isinstance(value, int | Const):
+                raise ProgramError(f"the annotation {key} must be an integer or a bool")
+            if not key.endswith(_FLAG_HINTS):
+                hints[key] = int(value)
+            elif value:
+                hints[key] = None
+    return hints
+
+
+_HANDLERS: dict[type, Callable[[_FunctionEmitter, Any], object]] = {
+    Seq: _FunctionEmitter._sequence,
+    Store: _FunctionEmitter._store,
+    Let: _FunctionEmitter._let,
+    Allocate: _FunctionEmitter._allocate,
+    Evaluate: _FunctionEmitter._evaluate,
+    Attr: lambda emitter, stmt: emitter.emit(stmt.body),
+    If: _FunctionEmitter._if,
+    While: _FunctionEmitter._while,
+    For: _FunctionEmitter._for,
+}

@@ -1,0 +1,163 @@
+"""Allocating buffers, addressing their cells, loading and storing."""
+
+from collections.abc import Callable, Sequence
+
+from tilewright.codegen.arithmetic import from_memory, number, to_memory
+from tilewright.codegen.builder import Builder, Value
+from tilewright.codegen.spelling import stored_as, type_of, vector_of
+from tilewright.runtime.abi import ALIGNMENT, RESERVE
+from tilewright.tir import Analyzer, Broadcast, Buffer, Const, Expr, Load, Ramp, Var, dtypes
+from tilewright.tir.dtypes import INDEX
+from tilewright.tir.expr import ZERO
+from tilewright.tir.facts import is_index
+from tilewright.tir.intrinsics import flat_index, product
+from tilewright.tir.linear import Linear, constant, linear, sort_key, stride_along
+from tilewright.tir.visit import expr_rewriter, substitute
+
+STACK_BYTES = 128 * 1024  # for each function; the rest comes from the heap
+
+
+class Memory:
+    """The buffers that one function can reach."""
+
+    def __init__(self, out: Builder, evaluate: Callable[[Expr], Value]) -> None:
+        self._out, self._evaluate = out, evaluate
+        self._stack_bytes = 0
+        self._stack_cells: dict[Buffer, int] = {}
+        self._strides: dict[Buffer, list[Linear]] = {}
+
+    def allocate(self, buffer: Buffer) -> None:
+        """Give `buffer` memory until the current scope ends."""
+        out, cells = self._out, product(buffer.shape)
+        size = cells * dtypes.itemsize(buffer.dtype)
+        if isinstance(size, Const) and 0 <= size.value <= STACK_BYTES - self._stack_bytes:
+            self._stack_bytes += size.value
+            self._stack_cells[buffer] = size.value // dtypes.itemsize(buffer.dtype)
+            start = out.stack_slot(f"[{size.value + ALIGNMENT} x i8]", ALIGNMENT)
+        else:
+            held = out.stack_slot("{ptr, i64}", initial="zeroinitializer")
+            out.free_on_exit(held)
+            start = out.call("ptr", RESERVE, [held, self._evaluate(size)])
+            missing = out.binary("icmp eq", start, Value("ptr", "null"), "i1")
+            out.fail_if(missing, out.module.message(f"out of memory for {buffer.name}"))
+        out.remember(buffer, start)
+
+    def _terms(self, form: Linear) -> list[Value]:
+        """The terms of a sum, outermost first, so that partial sums move out of loops."""
+        terms = []
+        for atom in sorted(form.terms, key=sort_key):
+            term, scale = self._evaluate(atom), form.terms[atom]
+            terms.append(
+                term if scale == 1 else self._out.binary("mul", term, number(scale, INDEX))
+            )
+        terms.sort(key=lambda term: term.depth)
+        return [*terms, number(form.const, INDEX)] if form.const or not terms else terms
+
+    def sum(self, form: Linear) -> Value:
+        total, *terms = self._terms(form)
+        for term in terms:
+            total = self._out.binary("add", total, term)
+        return total
+
+    def _position(self, buffer: Buffer, indices: Sequence[Expr]) -> Linear:
+        if buffer not in self._strides:
+            axes = range(len(buffer.shape))
+            self._strides[buffer] = [linear(product(buffer.shape[axis + 1 :])) for axis in axes]
+        position = constant(0)
+        for index, stride in zip(indices, self._strides[buffer], strict=True):
+            form = linear(index)
+            position = (
+                position + form * stride if stride.terms else position.plus(form, stride.const)
+            )
+        return position
+
+    def _step(self, buffer: Buffer, offsets: Sequence[Value]) -> Value:
+        pointer, cell = self._out.known[buffer], type_of(stored_as(buffer.dtype))
+        for offset in offsets:
+            type = offset.type.replace("i64", "ptr")
+            pointer = self._out.pure(
+                type, f"getelementptr {cell}, {pointer}, {offset}", pointer, offset
+            )
+        return pointer
+
+    def address(self, buffer: Buffer, indices: Sequence[Expr]) -> Value:
+        return self._step(buffer, self._terms(self._position(buffer, indices)))
+
+    def _locate(self, buffer: Buffer, indices: Sequence[Expr], lanes: int) -> tuple[Value, bool]:
+        """One address if the lanes are neighbours, else one each; and whether the cells are ours.
+
+        They are ours if they sit at a fixed place on our stack, so that masked-off lanes may be
+        read and written back. That keeps masked accumulators in registers.
+        """
+        position = self._first_of_run(buffer, indices, lanes)
+        if position is None:
+            return self._step(buffer, [self._evaluate(flat_index(indices, buffer.shape))]), False
+        ours = not position.terms and 0 <= position.const < self._stack_cells.get(buffer, 0)
+        fits = lanes * dtypes.itemsize(buffer.dtype) <= ALIGNMENT
+        return self._step(buffer, self._terms(position)), ours and fits
+
+    def _first_of_run(self, buffer: Buffer, indices: Sequence[Expr], lanes: int) -> Linear | None:
+        """The position of the first lane, if the others follow it in memory."""
+        if lanes == 1:
+            return self._position(buffer, indices)
+        *row, last = indices
+        if isinstance(last, Ramp) and all(index.dtype == INDEX for index in row):
+            base, stride = last.operands
+            return self._position(buffer, [*row, base]) if stride == 1 else None
+        # Indices such as [i // 8, i % 8] are neighbours only once they are put together.
+        lane = Var("lane")
+
+        def in_one_lane(expr: Expr) -> Expr:
+            if isinstance(expr, Ramp):
+                return expr.operands[0] + lane * expr.operands[1]
+            return expr.value if isinstance(expr, Broadcast) else expr
+
+        flat = flat_index(indices, buffer.shape)
+        if flat.buffers or not is_index(scalar := expr_rewriter(in_one_lane)(flat)):
+            return None
+        scalar = Analyzer().bind(lane, Const(lanes)).simplify(scalar)
+        growth = stride_along(scalar, lane)
+        return (
+            linear(substitute(scalar, {lane: ZERO}))
+            if growth and growth.same(constant(1))
+            else None
+        )
+
+    def load(self, load: Load, mask: Value | None) -> Value:
+        out, lanes = self._out, dtypes.lanes(load.dtype)
+        pointer, ours = self._locate(load.buffer, load.indices, lanes)
+        type, align = type_of(stored_as(load.dtype)), dtypes.itemsize(load.buffer.dtype)
+        if pointer.type == "ptr" and (mask is None or ours):
+            return from_memory(
+                out, out.here(type, f"load {type}, {pointer}, align {align}"), load.dtype
+            )
+        vector = type if lanes > 1 else f"<1 x {type}>"
+        operands = (
+            f"{_aligned(pointer, align)}, {self._lanes(mask, lanes)}, {vector} zeroinitializer"
+        )
+        kind = "load" if pointer.type == "ptr" else "gather"
+        loaded = out.here(vector, f"call {vector} @llvm.masked.{kind}({operands})")
+        return from_memory(out, out.convert("bitcast", loaded, type), load.dtype)
+
+    def store(self, cell: Load, value: Value, mask: Value | None) -> None:
+        out, lanes = self._out, dtypes.lanes(cell.dtype)
+        pointer, ours = self._locate(cell.buffer, cell.indices, lanes)
+        if mask and ours:
+            value, mask = out.select(mask, value, self.load(cell, None)), None
+        value, align = to_memory(out, value, cell.dtype), dtypes.itemsize(cell.buffer.dtype)
+        if pointer.type == "ptr" and mask is None:
+            out.effect(f"store {value}, {pointer}, align {align}")
+            return
+        vector = value if lanes > 1 else out.convert("bitcast", value, f"<1 x {value.type}>")
+        kind = "store" if pointer.type == "ptr" else "scatter"
+        operands = f"{vector}, {_aligned(pointer, align)}, {self._lanes(mask, lanes)}"
+        out.effect(f"call void @llvm.masked.{kind}({operands})")
+
+    def _lanes(self, mask: Value | None, lanes: int) -> Value:
+        if mask is None:
+            return Value(vector_of("i1", lanes), "splat (i1 true)")
+        return self._out.convert("bitcast", mask, f"<{lanes} x i1>")
+
+
+def _aligned(pointer: Value, align: int) -> str:
+    return f"{pointer.type} align {align} {pointer.name}"

@@ -1,0 +1,86 @@
+"""Removing blocks, and deciding which annotations outlive them."""
+
+from dataclasses import replace
+
+from tilewright.errors import ProgramError
+from tilewright.lower.context import PassContext
+from tilewright.target import Target
+from tilewright.tir import Attr, AxisKind, Block, Expr, For, Let, LoopKind, PrimFunc, Stmt, Var
+from tilewright.tir.expr import ONE, ZERO
+from tilewright.tir.facts import is_index
+from tilewright.tir.intrinsics import all_of
+from tilewright.tir.stmt import Annotations, guarded, seq
+from tilewright.tir.visit import rewrite, substitute
+
+PRAGMA = "pragma_"
+
+
+def bind_block_axes(func: PrimFunc, target: Target) -> Stmt:
+    """Spell out each block's axes, init and predicate. Only annotated blocks remain, as shells."""
+
+    def change(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Let) and is_index(stmt.value) and stmt.var.dtype == stmt.value.dtype:
+            return substitute(stmt.body, {stmt.var: stmt.value})
+        if not isinstance(stmt, Block):
+            return stmt
+        body = stmt.body
+        if stmt.init:
+            first = all_of(axis.var == 0 for axis in stmt.axes if axis.kind is AxisKind.REDUCE)
+            body = seq([guarded(first, stmt.init), body])
+        # An axis that is read from memory is read once: the body may overwrite that cell.
+        for axis in stmt.axes:
+            if axis.value.buffers:
+                body = Let(axis.var, axis.value, body)
+        body = substitute(
+            body, {axis.var: axis.value for axis in stmt.axes if not axis.value.buffers}
+        )
+        if stmt.annotations:
+            body = Block(stmt.name, (), body, annotations=stmt.annotations)
+        return guarded(stmt.predicate, body)
+
+    return rewrite(func.body, change)
+
+
+def lower_opaque_block(func: PrimFunc, target: Target) -> Stmt:
+    """Drop the blocks' shells, turn pragmas into attributes, and remove bare one-step loops."""
+    preserved = PassContext.current().preserved_annotations
+
+    def kept(annotations: Annotations, by_default: bool) -> Annotations:
+        return {
+            key: value
+            for key, value in annotations.items()
+            if not key.startswith(PRAGMA)
+            and (by_default if preserved is None else key in preserved)
+        }
+
+    def change(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Block):
+            lowered = carrying(kept(stmt.annotations, by_default=False), stmt.body)
+        elif isinstance(stmt, For):
+            lowered = stmt
+            if stmt.annotations:
+                lowered = replace(stmt, annotations=kept(stmt.annotations, by_default=True))
+            if stmt.extent is ONE and not lowered.annotations and not stmt.thread:
+                lowered = substitute(stmt.body, {stmt.var: ZERO})
+        else:
+            return stmt
+        return _with_pragmas(stmt.annotations, lowered)
+
+    return rewrite(func.body, change)
+
+
+def carrying(annotations: Annotations, body: Stmt) -> Stmt:
+    """`body`, inside a one-step loop if there are annotations for it to carry."""
+    return For(Var("unit"), ONE, body, LoopKind.SERIAL, annotations) if annotations else body
+
+
+def _with_pragmas(annotations: Annotations, body: Stmt) -> Stmt:
+    for key in sorted((key for key in annotations if key.startswith(PRAGMA)), reverse=True):
+        value = annotations[key]
+        if not isinstance(value, Expr | str | int | float):
+            raise ProgramError(
+                f"the annotation {key} must be a number, a string or an expression, "
+                f"not {type(value).__name__}"
+            )
+        body = Attr(key, value, body)
+    return body

@@ -1,0 +1,66 @@
+"""Keeping every access inside its buffer: by proof where possible, else by a check."""
+
+from tilewright.lower.simplify import descend
+from tilewright.target import Target
+from tilewright.tir import Analyzer, Binary, Buffer, Expr, Load, PrimFunc, Select, Stmt, Store
+from tilewright.tir.expr import negate
+from tilewright.tir.facts import is_index
+from tilewright.tir.intrinsics import all_of, require
+from tilewright.tir.linear import linear
+from tilewright.tir.visit import map_expressions, map_operands
+
+
+def check_bounds(func: PrimFunc, target: Target) -> Stmt:
+    """A[i]  ->  A[require(i, 0 <= i < n)], unless that is known to hold."""
+
+    def visit(stmt: Stmt, analyzer: Analyzer) -> Stmt:
+        done: dict[Expr, Expr] = {}
+        stmt = map_expressions(stmt, lambda expr: _checked(expr, analyzer, done))
+        if isinstance(stmt, Store):
+            return Store(
+                stmt.buffer, _checked_cell(stmt.buffer, stmt.indices, analyzer), stmt.value
+            )
+        return descend(stmt, analyzer, visit)
+
+    return visit(func.body, Analyzer.of(func))
+
+
+def _checked(expr: Expr, analyzer: Analyzer, done: dict[Expr, Expr]) -> Expr:
+    if not expr.buffers:
+        return expr
+    if expr in done:
+        return done[expr]
+
+    def under(condition: Expr, side: Expr) -> Expr:
+        if side.buffers and (informed := analyzer.assume(condition)) is not analyzer:
+            return _checked(side, informed, {})
+        return _checked(side, analyzer, done)
+
+    match expr:
+        case Select(operands=(test, then, otherwise)):
+            sides = under(test, then), under(negate(test), otherwise)
+            result = expr.rebuild([_checked(test, analyzer, done), *sides])
+        case Binary("and" | "or" as op, a, b):
+            result = expr.rebuild(
+                [_checked(a, analyzer, done), under(a if op == "and" else negate(a), b)]
+            )
+        case _:
+            result = map_operands(expr, lambda operand: _checked(operand, analyzer, done))
+    if isinstance(result, Load):
+        result = Load(result.buffer, _checked_cell(result.buffer, result.indices, analyzer))
+    done[expr] = result
+    return result
+
+
+def _checked_cell(
+    buffer: Buffer, indices: tuple[Expr, ...], analyzer: Analyzer
+) -> tuple[Expr, ...]:
+    def checked(index: Expr, extent: Expr) -> Expr:
+        if is_index(index) and analyzer.within(linear(index), linear(extent)):
+            return index
+        inside = all_of([index >= 0, index < extent])
+        return require(
+            index, analyzer.simplify(inside), f"an index is out of range for {buffer.name}"
+        )
+
+    return tuple(map(checked, indices, buffer.shape))

@@ -1,0 +1,107 @@
+"""Moving guards out of loops, and into the loops' extents."""
+
+from dataclasses import replace
+
+from tilewright.lower.simplify import simplify_stmt
+from tilewright.target import Target
+from tilewright.tir import (
+    Allocate,
+    Analyzer,
+    Attr,
+    Binary,
+    Expr,
+    For,
+    If,
+    LoopKind,
+    PrimFunc,
+    Seq,
+    Stmt,
+)
+from tilewright.tir.expr import DIVISIONS, TRUE, Const
+from tilewright.tir.facts import slack
+from tilewright.tir.intrinsics import all_of, conjuncts, minimum
+from tilewright.tir.linear import Linear, linear
+from tilewright.tir.stmt import guarded, seq
+from tilewright.tir.visit import rewrite, subexpressions, with_children
+
+
+def hoist_guards(func: PrimFunc, target: Target) -> Stmt:
+    """Test each guard as far out as it is decided.
+
+    for i in range(8): if c: S           ->   if c: for i in range(8): S
+    for i in range(8): if j + i < n: S   ->   for i in range(min(8, n - j)): S
+    """
+    analyzer = Analyzer.of(func)
+    return simplify_stmt(rewrite(simplify_stmt(func.body, analyzer), _hoist), analyzer)
+
+
+def movable(condition: Expr) -> bool:
+    """Whether `condition` is an inequality of indices that cannot stop the program."""
+    if slack(condition) is None:
+        return False
+    return all(
+        not part.operands
+        or (isinstance(part, Binary) and (part.op not in DIVISIONS or isinstance(part.b, Const)))
+        for part in subexpressions(condition)
+    )
+
+
+def _peel(stmt: Stmt) -> tuple[list[Expr], Stmt]:
+    """The movable guards around all of `stmt`, and what remains."""
+    guards: list[Expr] = []
+    while isinstance(stmt, If) and not stmt.otherwise:
+        parts = conjuncts(stmt.condition)
+        guards += filter(movable, parts)
+        if staying := [part for part in parts if not movable(part)]:
+            return guards, If(all_of(staying), stmt.body)
+        stmt = stmt.body
+    return list(dict.fromkeys(guards)), stmt
+
+
+def _hoist(stmt: Stmt) -> Stmt:
+    if isinstance(stmt, For):
+        return _hoist_from_loop(stmt)
+    if isinstance(stmt, Allocate | Attr):
+        guards, body = _peel(stmt.body)
+        return guarded(all_of(guards), with_children(stmt, [body]))
+    if isinstance(stmt, Seq) and stmt.stmts:
+        peeled = [_peel(part) for part in stmt.stmts]
+        shared = set.intersection(*(set(guards) for guards, _ in peeled))
+        if shared:
+            body = seq(
+                guarded(all_of(g for g in own if g not in shared), rest) for own, rest in peeled
+            )
+            return If(all_of(guard for guard in peeled[0][0] if guard in shared), body)
+    return stmt
+
+
+def _hoist_from_loop(loop: For) -> Stmt:
+    guards, body = _peel(loop.body)
+    if not guards:
+        return loop
+    outside, inside, extent = [], [], loop.extent
+    for guard in guards:
+        if loop.var not in guard.vars:
+            outside.append(guard)
+            continue
+        if (limit := _limit(guard, loop)) is not None:
+            room, step = limit
+            if loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL):
+                extent = minimum(extent, (room + step).expr() // step)
+                guard = TRUE
+            outside.append(room.expr() >= 0)  # it holds at the first step, or at none
+        inside.append(guard)
+    return guarded(
+        all_of(outside), replace(loop, extent=extent, body=guarded(all_of(inside), body))
+    )
+
+
+def _limit(guard: Expr, loop: For) -> tuple[Linear, int] | None:
+    """`(room, step)` if `guard` says `loop.var * step <= room`, for a positive `step`."""
+    room = slack(guard)
+    assert room is not None
+    step = -room.terms.get(loop.var, 0)
+    room = room.plus(linear(loop.var), step)
+    return (
+        (room, step) if step > 0 and not any(loop.var in atom.vars for atom in room.terms) else None
+    )

@@ -1,0 +1,90 @@
+"""The list of passes, and the loop that runs it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tilewright.errors import ProgramError
+from tilewright.lower.blocks import bind_block_axes, lower_opaque_block
+from tilewright.lower.bounds import check_bounds
+from tilewright.lower.context import PassContext, UserPass
+from tilewright.lower.guards import hoist_guards
+from tilewright.lower.registers import promote_accumulators
+from tilewright.lower.simplify import simplify
+from tilewright.lower.storage import compact_buffers, sink_allocations
+from tilewright.lower.tiles import separate_tiles
+from tilewright.lower.unroll import mark_small_loops, unroll_loops
+from tilewright.lower.vectorize import fit_vectors, fold_lanes, vectorize_loops
+from tilewright.target import Target, resolve
+from tilewright.tir import IRModule, PrimFunc, Stmt
+from tilewright.tir.verify import verify
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One step of lowering. Users' passes of a phase run after ours of that phase."""
+
+    phase: int
+    name: str
+    new_body: Callable[[PrimFunc, Target], Stmt]
+
+    def __call__(self, func: PrimFunc, target: Target | str | None = None) -> PrimFunc:
+        return replace(func, body=self.new_body(func, resolve(target)))
+
+
+PASSES = [
+    Pass(1, "BindBlockAxes", bind_block_axes),
+    Pass(1, "Simplify", simplify),
+    Pass(1, "CheckBounds", check_bounds),
+    Pass(1, "SinkAllocations", sink_allocations),
+    Pass(1, "CompactBuffers", compact_buffers),
+    Pass(1, "LowerOpaqueBlock", lower_opaque_block),
+    Pass(2, "MarkSmallLoops", mark_small_loops),
+    Pass(2, "FitVectors", fit_vectors),
+    Pass(2, "PromoteAccumulators", promote_accumulators),
+    Pass(2, "HoistGuards", hoist_guards),
+    Pass(2, "SeparateTiles", separate_tiles),
+    Pass(2, "FoldLanes", fold_lanes),
+    Pass(2, "VectorizeLoops", vectorize_loops),
+    Pass(2, "UnrollLoops", unroll_loops),
+]
+
+
+def lower(program: PrimFunc | IRModule, target: Target | str | None = None) -> IRModule:
+    """The program as the code generator sees it: no blocks, explicit vectors, loops unrolled."""
+    module = IRModule.from_expr(program)
+    for func in module.values():
+        verify(func)
+    return IRModule({name: lower_func(func, resolve(target)) for name, func in module.items()})
+
+
+def lower_func(func: PrimFunc, target: Target) -> PrimFunc:
+    """Lower one function that is known to be well formed."""
+    context = PassContext.current()
+    for name, run in _steps(context, target):
+        for instrument in context.instruments:
+            instrument.run_before_pass(func, name)
+        func = run(func)
+        for instrument in context.instruments:
+            instrument.run_after_pass(func, name)
+    return func
+
+
+def _steps(context: PassContext, target: Target) -> Iterator[tuple[str, UserPass]]:
+    steps = [(step.phase, step.name, partial(step, target=target)) for step in PASSES]
+    for phase, function in context.user_passes:
+        name = getattr(function, "__name__", type(function).__name__)
+        steps.append((phase, name, partial(_run_user_pass, function, name)))
+    for _, name, run in sorted(steps, key=lambda step: step[0]):
+        yield name, run
+
+
+def _run_user_pass(function: UserPass, name: str, func: PrimFunc) -> PrimFunc:
+    result = function(func)
+    if not isinstance(result, PrimFunc):
+        raise ProgramError(f"the pass {name} must return a PrimFunc, not {type(result).__name__}")
+    try:
+        verify(result)
+    except ProgramError as error:
+        raise ProgramError(f"the pass {name} returned a malformed function: {error}") from error
+    return result

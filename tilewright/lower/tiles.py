@@ -1,0 +1,131 @@
+"""Giving full tiles a copy of the code that has no guards."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.lower.guards import movable
+from tilewright.lower.simplify import descend, simplify_stmt
+from tilewright.target import Target
+from tilewright.tir import (
+    Allocate,
+    Analyzer,
+    Const,
+    Expr,
+    For,
+    If,
+    Let,
+    LoopKind,
+    PrimFunc,
+    Select,
+    Seq,
+    Stmt,
+    Store,
+    Var,
+)
+from tilewright.tir.access import span
+from tilewright.tir.expr import negate
+from tilewright.tir.facts import slack
+from tilewright.tir.intrinsics import all_of, conjuncts
+from tilewright.tir.stmt import guarded, seq
+from tilewright.tir.visit import children, subexpressions
+
+MAX_NESTING = 3  # each separation may double the code
+
+
+@dataclass(slots=True)
+class _Guard:
+    """A guard inside a tile, and the test that shows it to hold throughout the tile."""
+
+    test: Expr
+    border: bool  # it chooses a value, as padding does, rather than skipping work
+
+
+def separate_tiles(func: PrimFunc, target: Target) -> Stmt:
+    """Test once for each tile of unrolled and vector loops whether its guards all hold.
+
+    for i in unroll(6): if j + i < n: S   ->   if j + 5 < n: for i in unroll(6): S
+                                               else: (the loop as it was)
+
+    Where sizes are constant, the `else` pins `j` down, so the tail's guards fold away too.
+    """
+    return _separate(func.body, Analyzer.of(func), MAX_NESTING)
+
+
+def _separate(
+    stmt: Stmt, analyzer: Analyzer, budget: int, settled: frozenset[Expr] = frozenset()
+) -> Stmt:
+    if isinstance(stmt, Store) or budget == 0:
+        return stmt
+    guards = list(_guards(stmt, analyzer, {}, frozenset()))
+    if not guards:
+        return stmt
+    decided = [guard for guard in guards if guard and guard.test not in settled]
+    if not decided or isinstance(stmt, Allocate | If):
+        return descend(
+            stmt, analyzer, lambda child, facts: _separate(child, facts, budget, settled)
+        )
+    tails = [guard.test for guard in decided if not guard.border]
+    tests = tails[:1] or list(dict.fromkeys(guard.test for guard in decided))
+    before, stmt, after = _narrow(stmt, analyzer, tests)
+
+    def version(condition: Expr, budget: int) -> Stmt:
+        facts = analyzer.assume(condition)
+        return _separate(simplify_stmt(stmt, facts), facts, budget, settled.union(tests))
+
+    full = all_of(tests)
+    versions = guarded(
+        full, version(full, budget - 1), version(negate(full), budget - 1 if tails else 0)
+    )
+    before, after = (_separate(part, analyzer, budget, settled) for part in (before, after))
+    return seq([before, versions, after])
+
+
+def _narrow(stmt: Stmt, analyzer: Analyzer, tests: list[Expr]) -> tuple[Stmt, Stmt, Stmt]:
+    """`stmt` in three parts, of which only the middle one depends on `tests`."""
+    parts = stmt.stmts if isinstance(stmt, Seq) else (stmt,)
+    wanted = set(tests)
+    places = [
+        place
+        for place, part in enumerate(parts)
+        if len(parts) == 1
+        or any(guard and guard.test in wanted for guard in _guards(part, analyzer, {}, frozenset()))
+    ]
+    first, end = places[0], places[-1] + 1
+    return seq(parts[:first]), seq(parts[first:end]), seq(parts[end:])
+
+
+def _guards(
+    stmt: Stmt, analyzer: Analyzer, tile: dict[Var, Expr], unknown: frozenset[Var]
+) -> Iterator[_Guard | None]:
+    """The guards in `stmt`; None for those that wait on a variable bound inside it."""
+    conditions: list[Expr] = []
+    if isinstance(stmt, For):
+        if stmt.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and isinstance(stmt.extent, Const):
+            tile = {**tile, stmt.var: stmt.extent}
+        else:
+            unknown |= {stmt.var}
+    elif isinstance(stmt, If) and not stmt.otherwise:
+        conditions = [stmt.condition]
+    elif isinstance(stmt, Store) and tile:
+        selects = (part for part in subexpressions(stmt.value) if isinstance(part, Select))
+        conditions = [select.operands[0] for select in selects]
+    elif isinstance(stmt, Let):
+        unknown |= {stmt.var}
+    for part in (part for condition in conditions for part in conjuncts(condition)):
+        if not tile or not movable(part) or part.vars <= tile.keys():
+            continue
+        if not unknown.isdisjoint(part.vars):
+            yield None
+        elif (test := _throughout(part, tile, analyzer)) is not None:
+            yield _Guard(test, border=isinstance(stmt, Store))
+    for child in children(stmt):
+        yield from _guards(child, analyzer, tile, unknown)
+
+
+def _throughout(condition: Expr, tile: dict[Var, Expr], analyzer: Analyzer) -> Expr | None:
+    """A test that `condition` holds in the whole tile, unless its outcome is known already."""
+    room = slack(condition)
+    assert room is not None
+    ends = span(room.expr(), tile, analyzer.bind_all(tile.items()))
+    test = ends and analyzer.simplify(ends[0].expr() >= 0)
+    return None if isinstance(test, Const) else test

@@ -1,0 +1,96 @@
+"""Replacing loops by copies of their bodies."""
+
+import math
+from dataclasses import replace
+
+from tilewright.errors import ProgramError
+from tilewright.lower.blocks import carrying
+from tilewright.target import Target
+from tilewright.tir import (
+    Attr,
+    Binary,
+    Broadcast,
+    Const,
+    Expr,
+    For,
+    If,
+    LoopKind,
+    PrimFunc,
+    Ramp,
+    Stmt,
+    Store,
+    dtypes,
+)
+from tilewright.tir.expr import FALSE, TRUE
+from tilewright.tir.intrinsics import all_of, conjuncts
+from tilewright.tir.stmt import guarded, seq
+from tilewright.tir.visit import children, map_children, rewrite, substitute
+
+AUTO_UNROLL = "pragma_auto_unroll_max_step"
+MAX_COPIES = 4096  # of one statement; past this, a loop stays a loop
+
+
+def mark_small_loops(func: PrimFunc, target: Target) -> Stmt:
+    """Under `pragma_auto_unroll_max_step`, mark the inner loops of at most that many steps."""
+
+    def visit(stmt: Stmt, limit: int) -> Stmt:
+        if isinstance(stmt, Attr) and stmt.key == AUTO_UNROLL:
+            if not isinstance(stmt.value, int | Const):
+                raise ProgramError(f"the annotation {AUTO_UNROLL} must be an integer")
+            limit = int(stmt.value)
+        stmt = map_children(stmt, lambda child: visit(child, limit))
+        if limit and isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL:
+            unrolled = replace(stmt, kind=LoopKind.UNROLLED)
+            return unrolled if _steps(unrolled, staying=math.inf) <= limit else stmt
+        return stmt
+
+    return visit(func.body, 0)
+
+
+def _steps(stmt: Stmt, staying: float) -> float:
+    """The stores in `stmt` once it is unrolled. A loop that stays counts `staying` times."""
+    inside = sum(_steps(child, staying) for child in children(stmt)) + isinstance(stmt, Store)
+    if not isinstance(stmt, For) or stmt.kind is LoopKind.VECTORIZED:
+        return inside
+    if stmt.kind is LoopKind.UNROLLED and isinstance(stmt.extent, Const):
+        return float(inside * stmt.extent.value)
+    return max(inside, 1) * staying
+
+
+def unroll_loops(func: PrimFunc, target: Target) -> Stmt:
+    """for i in unroll(2): S(i)   ->   S(0); S(1)"""
+
+    def change(stmt: Stmt) -> Stmt:
+        if not (isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED):
+            return _fold_mask(stmt)
+        if not isinstance(stmt.extent, Const) or _steps(stmt, staying=1) > MAX_COPIES:
+            return replace(stmt, kind=LoopKind.SERIAL)
+        copies = seq(substitute(stmt.body, {stmt.var: Const(i)}) for i in range(stmt.extent.value))
+        return carrying(stmt.annotations, rewrite(copies, _fold_mask))
+
+    return rewrite(func.body, change)
+
+
+def _fold_mask(stmt: Stmt) -> Stmt:
+    """Drop the parts of a vector guard that have become true in every lane, or in none."""
+    if not isinstance(stmt, If):
+        return stmt
+    return guarded(all_of(map(_fold_lanes, conjuncts(stmt.condition))), stmt.body, stmt.otherwise)
+
+
+def _fold_lanes(condition: Expr) -> Expr:
+    match condition:
+        case Broadcast(value=Const() as value):
+            return value
+        case Binary("<" | "<=", Ramp() | Broadcast() as a, Ramp() | Broadcast() as b):
+            ends = {condition.rebuild(pair) for pair in zip(_ends(a), _ends(b), strict=True)}
+            if ends in ({TRUE}, {FALSE}):
+                return ends.pop()
+    return condition
+
+
+def _ends(vector: Ramp | Broadcast) -> tuple[Expr, Expr]:
+    first = vector.operands[0]
+    if isinstance(vector, Broadcast):
+        return first, first
+    return first, first + vector.operands[1] * (dtypes.lanes(vector.dtype) - 1)

@@ -1,0 +1,198 @@
+"""Turning vectorized loops into operations on the target's vectors."""
+
+from dataclasses import replace
+
+from tilewright.lower.blocks import carrying
+from tilewright.target import Target
+from tilewright.tir import (
+    Address,
+    Allocate,
+    Binary,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    For,
+    If,
+    Let,
+    Load,
+    LoopKind,
+    PrimFunc,
+    Ramp,
+    Stmt,
+    Store,
+    Var,
+    While,
+    dtypes,
+)
+from tilewright.tir.expr import ZERO, cast
+from tilewright.tir.intrinsics import LANEWISE, call_llvm, ceildiv
+from tilewright.tir.linear import stride_along
+from tilewright.tir.stmt import guarded
+from tilewright.tir.visit import (
+    expressions,
+    find_all,
+    map_children,
+    map_expressions,
+    rewrite,
+    subexpressions,
+    substitute,
+    used_buffers,
+    walk,
+)
+
+MAX_UNROLLED_VECTORS = 8
+_FOLDS = {"+": "fadd", "max": "fmaximum", "min": "fminimum"}
+
+
+def fit_vectors(func: PrimFunc, target: Target) -> Stmt:
+    """Cut each vectorized loop into vectors that fit a register, the last one masked.
+
+    for i in vectorized(n): S(i)   ->   for j in range(ceil(n / 8)):
+                                            for v in vectorized(8): if j * 8 + v < n: S(j * 8 + v)
+    """
+
+    def change(loop: Stmt) -> Stmt:
+        if not (isinstance(loop, For) and loop.kind is LoopKind.VECTORIZED):
+            return loop
+        if not _has_vector_form(loop):
+            return replace(loop, kind=LoopKind.SERIAL)
+        widest = max((dtypes.itemsize(b.dtype) for b in used_buffers(loop.body)), default=8)
+        lanes = target.vector_bytes // widest
+        count = ceildiv(loop.extent, lanes)
+        if isinstance(count, Const) and count.value <= 1:
+            return loop
+        outer, lane = Var(f"{loop.var.name}_vector"), Var(f"{loop.var.name}_lane")
+        position = outer * lanes + lane
+        body = substitute(loop.body, {loop.var: position})
+        if loop.extent % lanes is not ZERO:
+            body = guarded(position < loop.extent, body)
+        few = isinstance(count, Const) and count.value <= MAX_UNROLLED_VECTORS
+        vector = For(lane, Const(lanes), body, LoopKind.VECTORIZED, loop.annotations)
+        return For(outer, count, vector, LoopKind.UNROLLED if few else LoopKind.SERIAL)
+
+    return rewrite(func.body, change)
+
+
+def _has_vector_form(loop: For) -> bool:
+    """Whether all lanes can go through the body together."""
+    varying = {loop.var}
+    for stmt in walk(loop.body):
+        if isinstance(stmt, Allocate | While):
+            return False
+        if isinstance(stmt, Let) and not varying.isdisjoint(stmt.value.vars):
+            varying.add(stmt.var)
+        if isinstance(stmt, For) and (
+            stmt.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED)
+            or not varying.isdisjoint(stmt.extent.vars)
+        ):
+            return False
+        if isinstance(stmt, Store) and all(varying.isdisjoint(i.vars) for i in stmt.indices):
+            return False
+        for expr in expressions(stmt):
+            for part in subexpressions(expr):
+                opaque = isinstance(part, Call) and part.op not in LANEWISE
+                if opaque or isinstance(part, Address) or dtypes.lanes(part.dtype) > 1:
+                    return False
+    return True
+
+
+def vectorize_loops(func: PrimFunc, target: Target) -> Stmt:
+    """for i in vectorized(8): B[i] = A[i] * c   ->   B[0:8] = A[0:8] * broadcast(c, 8)"""
+
+    def change(loop: Stmt) -> Stmt:
+        if not (isinstance(loop, For) and loop.kind is LoopKind.VECTORIZED):
+            return loop
+        if not isinstance(loop.extent, Const) or loop.extent.value < 2:
+            return replace(loop, kind=LoopKind.SERIAL)
+        return carrying(loop.annotations, _Widener(loop.var, loop.extent.value).stmt(loop.body))
+
+    return rewrite(func.body, change)
+
+
+class _Widener:
+    """Rewrites what depends on a loop's variable to hold a value for each of its lanes."""
+
+    def __init__(self, var: Var, lanes: int) -> None:
+        self.var, self.lanes = var, lanes
+        self.varying = {var}
+        self.widened: dict[Expr, Expr] = {}
+
+    def stmt(self, stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Let) and not self.varying.isdisjoint(stmt.value.vars):
+            wide = Var(stmt.var.name, dtypes.with_lanes(stmt.var.dtype, self.lanes))
+            self.varying.add(stmt.var)
+            self.widened[stmt.var] = wide
+            return Let(wide, self.expr(stmt.value), self.stmt(stmt.body))
+        if isinstance(stmt, Store):
+            indices = tuple(map(self.expr, stmt.indices))
+            if all(index.dtype == dtypes.INDEX for index in indices):
+                # Its guards have pinned the lane down, so every lane that runs names this cell.
+                indices = (*indices[:-1], self.vector(indices[-1]))
+            return Store(stmt.buffer, indices, self.vector(stmt.value))
+        if isinstance(stmt, If):
+            return If(
+                self.expr(stmt.condition),
+                self.stmt(stmt.body),
+                stmt.otherwise and self.stmt(stmt.otherwise),
+            )
+        return map_children(map_expressions(stmt, self.expr), self.stmt)
+
+    def vector(self, expr: Expr) -> Expr:
+        return cast(self.expr(expr), dtypes.with_lanes(expr.dtype, self.lanes))
+
+    def expr(self, expr: Expr) -> Expr:
+        if self.varying.isdisjoint(expr.vars):
+            return expr
+        if (wide := self.widened.get(expr)) is None:
+            wide = self.widened[expr] = self._widen(expr)
+        return wide
+
+    def _widen(self, expr: Expr) -> Expr:
+        if expr.dtype == dtypes.INDEX and self.varying & expr.vars == {self.var}:
+            stride = stride_along(expr, self.var)
+            if stride is not None:
+                return Ramp(substitute(expr, {self.var: ZERO}), stride.expr(), self.lanes)
+        if isinstance(expr, Call):
+            operands = [self.vector(operand) for operand in expr.operands]
+            return Call(expr.op, operands, dtypes.with_lanes(expr.dtype, self.lanes), expr.text)
+        return expr.rebuild([self.expr(operand) for operand in expr.operands])
+
+
+def fold_lanes(func: PrimFunc, target: Target) -> Stmt:
+    """Combine the lanes of a partial result, as `rfactor` leaves them, in a tree.
+
+    for i in range(8): S[j] = S[j] + P[i]   ->   S[j] = S[j] + sum(P[0:8])
+    """
+    temporaries = {allocate.buffer for allocate in find_all(func.body, Allocate)}
+
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
+            return stmt
+        folded = _folded(stmt, temporaries) if isinstance(stmt, For) else None
+        return folded or map_children(stmt, visit)
+
+    return visit(func.body)
+
+
+def _folded(loop: For, temporaries: set[Buffer]) -> Stmt | None:
+    store, lanes = loop.body, loop.extent.value if isinstance(loop.extent, Const) else 0
+    if not isinstance(store, Store) or lanes not in (4, 8, 16, 32, 64) or loop.annotations:
+        return None
+    if store.value.dtype not in ("float32", "float64"):
+        return None
+    match store.value:
+        case Binary(op, Load(buffer, cell) as total, Load(source, (*row, last))) if (
+            op in _FOLDS
+            and buffer is store.buffer
+            and cell == store.indices
+            and source in temporaries
+            and source is not buffer
+            and last is loop.var
+            and not any(loop.var in index.vars for index in (*cell, *row))
+        ):
+            partials = source[(*row, Ramp(ZERO, Const(1), lanes))]
+            start = [Const(-0.0, total.dtype)] if op == "+" else []
+            tree = call_llvm(total.dtype, f"llvm.vector.reduce.{_FOLDS[op]}", *start, partials)
+            return Store(buffer, cell, Binary(op, total, tree))
+    return None

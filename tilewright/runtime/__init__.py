@@ -1,0 +1,1 @@
+"""Loading and calling compiled code. A device needs only this package and `rpc`."""

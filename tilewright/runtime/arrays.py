@@ -1,0 +1,111 @@
+"""Checking users' arrays against a signature, and allocating our own."""
+
+import ctypes
+import math
+import mmap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tilewright.errors import ArgumentError, ExecutionError
+from tilewright.runtime.abi import ALIGNMENT, Parameter
+
+Array: TypeAlias = NDArray[Any]
+HUGE_PAGE = 2 << 20
+SMALL_BYTES = 4096
+_TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+_pointer_at = ctypes.c_size_t.from_address
+
+
+def as_array(value: object, name: str, dtype: DTypeLike) -> Array:
+    """A NumPy view of `value`, which must have this dtype."""
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+    elif hasattr(value, "__dlpack__"):
+        try:
+            array = np.from_dlpack(value)
+        except (BufferError, RuntimeError) as error:
+            raise ArgumentError(f"cannot read {name}: {error}") from error
+    else:
+        raise ArgumentError(f"{name} must be a NumPy or DLPack array, not {type(value).__name__}")
+    if array.dtype != dtype:
+        raise ArgumentError(f"{name} must have dtype {dtype}, not {array.dtype}")
+    return array
+
+
+def bind_shape(parameter: Parameter, actual: tuple[int, ...], sizes: dict[str, int]) -> None:
+    """Check an array's shape against `parameter`, and add the sizes that it fixes to `sizes`."""
+    shape, earlier = parameter.shape or (), dict(sizes)
+    if len(shape) == len(actual):
+        for extent, given in zip(shape, actual, strict=True):
+            if isinstance(extent, str):
+                sizes.setdefault(extent, given)
+        if concrete(shape, sizes) == actual:
+            return
+    wanted = ", ".join(f"{e}={earlier[e]}" if e in earlier else str(e) for e in shape)
+    raise ArgumentError(f"{parameter.name} must have shape ({wanted}), not {actual}")
+
+
+def concrete(shape: Sequence[int | str] | None, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sizes[extent] if isinstance(extent, str) else extent for extent in shape or ())
+
+
+def dense(array: Array) -> Array:
+    """`array` itself if generated code can address it, else a copy."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+
+
+def address(array: Array) -> int:
+    # `array.ctypes.data` takes as long as a small kernel. NumPy's C interface fixes this place.
+    return _pointer_at(id(array) + object.__basicsize__).value
+
+
+def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """An array that starts on a cache line, unless it is too small for that to matter."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if 0 <= size < SMALL_BYTES:
+        return np.empty(shape, dtype)
+    try:
+        room = np.empty(size + ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError) as error:
+        raise ExecutionError(f"out of memory for an array of shape {tuple(shape)}") from error
+    return np.ndarray(shape, dtype, room, -address(room) % ALIGNMENT)
+
+
+def on_huge_pages(size: int) -> Array:
+    """Bytes for long-lived data, on huge pages where the system offers them."""
+    if size < HUGE_PAGE // 2:
+        return aligned_empty([size], np.uint8)
+    try:
+        pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise ExecutionError(f"out of memory for {size} bytes") from error
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    room = np.frombuffer(pages, np.uint8)
+    start = -address(room) % HUGE_PAGE
+    return room[start : start + size]
+
+
+def agree(actual: Array, expected: Array) -> bool:
+    """Whether two results differ by no more than reordered sums explain.
+
+    For float32 that is 1e-4 of the largest expected magnitude. Integers must be equal.
+    """
+    if actual.shape != expected.shape or np.array_equal(actual, expected):
+        return actual.shape == expected.shape
+    if (tolerance := _TOLERANCES.get(expected.dtype.name)) is None:
+        return False
+    finite = np.isfinite(expected)
+    if not finite.all():
+        if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+            return False
+        actual, expected = actual[finite], expected[finite]
+    with np.errstate(over="ignore"):
+        error = np.abs(actual - expected).max(initial=0)
+    return bool(error <= tolerance * np.abs(expected).max(initial=0))
