@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright.errors import Error, ScriptError
 from tilewright.script import forms
 from tilewright.script.source import LocatedError, Source
-from tilewright.script.views import View
+from tilewright.script.views import Variable, View
 from tilewright.script.words import WORDS, Namespace
 from tilewright.tir.expr import Buffer, Const, Expr, Var, binary, negate, select
 from tilewright.tir.intrinsics import maths
@@ -57,12 +57,15 @@ class Evaluator:
     def __init__(self, source: Source, outside: Mapping[str, Any], trusted: bool) -> None:
         self.source, self.outside, self.trusted = source, outside, trusted
         self.names: ChainMap[str, Any] = ChainMap()
+        self.ended: set[str] = set()
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, local: bool = True) -> Iterator[None]:
+        """A place for new names. As in Python, a `local` one hides an outside name for good."""
         self.names.maps.insert(0, {})
         yield
-        del self.names.maps[0]
+        ended = self.names.maps.pop(0)
+        self.ended.update(ended if local else ())
 
     def located(self, node: ast.stmt | ast.expr | ast.arg, error: Exception) -> Exception:
         """`error` as a script error at `node`, unless it already has a place."""
@@ -117,11 +120,16 @@ class Evaluator:
     def _name(self, node: ast.Name) -> Any:
         for names in self.names.maps:
             if node.id in names:
-                return names[node.id]
+                value = names[node.id]
+                return value.cell[()] if isinstance(value, Variable) else value
+        if node.id in self.ended:
+            raise ScriptError(f"`{node.id}` is used after the end of the suite that defines it")
         if node.id not in self.outside:
             raise ScriptError(f"`{node.id}` is not defined here")
         value = self.outside[node.id]
-        if isinstance(value, Var) and not value.name:
+        if isinstance(value, TypeVar):  # one way to write a size
+            value = self.names.maps[-1][node.id] = Var(node.id)
+        elif isinstance(value, Var) and not value.name:
             value.name = node.id
         return View.whole(value) if isinstance(value, Buffer) else value
 
@@ -165,7 +173,7 @@ class Evaluator:
 
     def loops(self, node: ast.expr) -> Any:
         """Evaluate what a `for` runs over, where `range` means a serial loop."""
-        with self.scope():
+        with self.scope(local=False):
             self.names["range"] = partial(forms.loop, LoopKind.SERIAL)
             return self.evaluate(node)
 
@@ -199,7 +207,9 @@ class Evaluator:
     def _logical(self, op: str, operands: Iterator[Any]) -> Any:
         result = next(operands)
         while isinstance(result, Expr) or bool(result) == (op == "and"):
-            if (operand := next(operands, operands)) is operands:
+            try:
+                operand = next(operands)
+            except StopIteration:
                 break
             result = binary(op, result, operand) if isinstance(result, Expr) else operand
         return result
@@ -232,7 +242,7 @@ class Evaluator:
             return [self.evaluate(node.elt)]
         clause, items = node.generators[level], []
         for value in self.evaluate(clause.iter):
-            with self.scope():
+            with self.scope(local=False):
                 for target, part in self.unpack(clause.target, value):
                     self.names[self.name_of(target)] = part
                 if all(map(self.evaluate, clause.ifs)):

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import ScriptError
 from tilewright.script.views import View
 from tilewright.tir.dtypes import BOOL
 from tilewright.tir.expr import ONE, ZERO, Const, Expr, ExprLike, as_index, cast
 from tilewright.tir.intrinsics import ceildiv
 from tilewright.tir.printer_expr import extent_between
-from tilewright.tir.stmt import Annotations, AxisKind, LoopKind, Region
+from tilewright.tir.stmt import Annotations, Attr, AxisKind, LoopKind, Region, Stmt
 
 
 @dataclass(slots=True)
@@ -159,15 +161,20 @@ class InitHeader:
 
 @dataclass(slots=True)
 class AttrHeader:
-    key: str
-    value: Any
+    values: dict[str, Any]
+
+    def around(self, body: Stmt) -> Stmt:
+        for key, value in reversed(self.values.items()):
+            body = Attr(key, value, body)
+        return body
 
 
 def attr(*arguments: Any) -> AttrHeader:
-    """`T.attr(key, value)`, or `T.attr(node, key, value)`, whose node is not kept."""
-    if len(arguments) not in (2, 3) or not isinstance(arguments[-1], Expr | str | int | float):
-        raise ScriptError("T.attr takes a key, and a number, string or expression")
-    return AttrHeader(_text(arguments[-2]), arguments[-1])
+    """`T.attr({key: value})`, or `T.attr(node, key, value)`, whose node is not kept."""
+    values = _annotations({arguments[-2]: arguments[-1]} if len(arguments) > 1 else arguments[0])
+    if not all(isinstance(value, Expr | str | int | float) for value in values.values()):
+        raise ScriptError("the value of a T.attr must be a number, a string or an expression")
+    return AttrHeader(values)
 
 
 @dataclass(slots=True)
@@ -238,6 +245,8 @@ def _annotations(mapping: Any) -> dict[str, Any]:
 
 
 def _annotation(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
     if isinstance(value, Mapping):
         return {key: _annotation(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

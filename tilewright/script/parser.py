@@ -1,24 +1,25 @@
 """Turning the statements of a function's syntax tree into TIR."""
 
 import ast
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
-from tilewright.errors import ScriptError
+from tilewright.errors import ProgramError, ScriptError
 from tilewright.script import forms
 from tilewright.script.evaluator import Evaluator
 from tilewright.script.signature import Signature
 from tilewright.script.source import LocatedError
-from tilewright.script.views import View
-from tilewright.script.words import ScalarType
+from tilewright.script.views import Variable, View
+from tilewright.script.words import LetType, ScalarType
+from tilewright.tir.access import accesses
 from tilewright.tir.dtypes import BOOL
-from tilewright.tir.expr import TRUE, ZERO, Call, Const, Expr, Var, as_expr, binary, cast
+from tilewright.tir.expr import TRUE, ZERO, Buffer, Call, Const, Expr, Var, as_expr, binary, cast
 from tilewright.tir.printer import needs_root
+from tilewright.tir.printer_expr import extent_between
 from tilewright.tir.stmt import (
     Allocate,
-    Attr,
     Axis,
     Block,
     Evaluate,
@@ -26,6 +27,7 @@ from tilewright.tir.stmt import (
     If,
     Let,
     PrimFunc,
+    Region,
     Stmt,
     While,
     seq,
@@ -35,7 +37,7 @@ from tilewright.tir.visit import substitute
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class _Options:
     """The arguments of `@T.prim_func(...)`. `private` and `s_tir` make no difference here."""
 
     name: str | None = None  # for a name that Python cannot spell
@@ -58,30 +60,52 @@ class _Header:
         return substitute(expr, self.values)
 
 
-@dataclass(slots=True)
+@dataclass
 class _Suite:
     """An indented run of lines. A binding among them is a function that wraps the rest."""
 
+    nodes: Sequence[ast.stmt]
     header: _Header | None
+    line: ast.stmt  # the one being read
     items: list[tuple[ast.stmt, Stmt | Callable[[Stmt], Stmt]]] = field(default_factory=list)
 
+    @cached_property
+    def nested_assignments(self) -> dict[str, tuple[int, bool]]:
+        """Each name that a deeper suite assigns: its last line, and whether that is in a loop."""
+        nested = (node for node in self.nodes if hasattr(node, "body"))
+        return {name: place for node in nested for name, place in _assignments(node, False)}
 
-def parse_function(node: ast.FunctionDef, evaluator: Evaluator, options: Options) -> PrimFunc:
+
+def _assignments(node: ast.stmt, in_loop: bool) -> Iterator[tuple[str, tuple[int, bool]]]:
+    if isinstance(node, ast.Assign | ast.AugAssign):
+        target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+        for part in getattr(target, "elts", [target]):
+            if isinstance(part, ast.Name):
+                yield part.id, (node.lineno, in_loop)
+    for inner in (*getattr(node, "body", ()), *getattr(node, "orelse", ())):
+        yield from _assignments(inner, in_loop or isinstance(node, ast.For | ast.While))
+
+
+def parse_function(
+    node: ast.FunctionDef, evaluator: Evaluator, options: Mapping[str, Any]
+) -> PrimFunc:
+    if unknown := options.keys() - _Options.__match_args__:
+        raise evaluator.source.error(node, f"T.prim_func has no option `{min(unknown)}`")
+    evaluator.ended.clear()
     with evaluator.scope():
-        return _Parser(evaluator).function(node, options)
+        return _Parser(node, evaluator).function(node, _Options(**options))
 
 
 class _Parser:
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, node: ast.FunctionDef, evaluator: Evaluator) -> None:
         self._evaluator, self._evaluate = evaluator, evaluator.evaluate
         self._signature = Signature(evaluator)
         self._attrs: dict[str, Any] = {}
         self._loops: dict[Expr, tuple[Var, forms.Span]] = {}  # by the value that the script sees
         self._lines: dict[Stmt | None, ast.stmt] = {}
-        self._suite = _Suite(None)
-        self._line: ast.stmt
+        self._suite = _Suite((), None, node)
 
-    def function(self, node: ast.FunctionDef, options: Options) -> PrimFunc:
+    def function(self, node: ast.FunctionDef, options: _Options) -> PrimFunc:
         try:
             self._signature.read(node)
             header = _Header()
@@ -94,24 +118,27 @@ class _Parser:
                 verify(func)
         except MalformedError as error:
             raise self._evaluator.located(self._lines.get(error.stmt, node), error) from None
-        except (ScriptError, RecursionError) as error:
+        except (ProgramError, RecursionError) as error:
             raise self._evaluator.located(node, error) from error.__cause__
         return func
 
     def _body(self, nodes: Sequence[ast.stmt], header: _Header | None = None) -> Stmt:
-        outer, line, self._suite = self._suite, getattr(self, "_line", nodes[0]), _Suite(header)
+        outer, self._suite = self._suite, _Suite(nodes, header, nodes[0])
         with self._evaluator.scope():
             self._statements(nodes)
-        items, self._suite, self._line = self._suite.items, outer, line
+        items, self._suite = self._suite.items, outer
         rest: list[Stmt] = []  # backwards
         for node, item in reversed(items):
-            rest = [*rest, item] if isinstance(item, Stmt) else [item(seq(reversed(rest)))]
-            self._lines[rest[-1]] = node
+            if isinstance(item, Stmt):
+                rest.append(item)
+            else:
+                rest = [item(seq(reversed(rest)))]
+            self._lines.setdefault(rest[-1], node)
         return seq(reversed(rest))
 
     def _statements(self, nodes: Sequence[ast.stmt]) -> None:
-        for self._line in nodes:
-            node = self._line
+        for node in nodes:
+            self._suite.line = self._signature.line = node
             try:
                 self._statement(node)
             except LocatedError:
@@ -120,19 +147,17 @@ class _Parser:
                 raise self._evaluator.located(node, error) from None
 
     def _emit(self, item: Stmt | Callable[[Stmt], Stmt]) -> None:
-        self._suite.items.append((self._line, item))
+        self._suite.items.append((self._suite.line, item))
 
     def _statement(self, node: ast.stmt) -> None:
         match node:
-            case ast.Assign(targets=[target], value=value):
+            case ast.Assign([target], value):
                 self._assign(target, self._evaluate(value))
             case ast.AugAssign(target, op, value):
                 old, operand = self._evaluate(target), self._evaluate(value)
                 self._assign(target, self._evaluator.operate(op, old, operand))
             case ast.AnnAssign(target, annotation, ast.expr() as value):
-                if not isinstance(kind := self._evaluate(annotation), ScalarType):
-                    raise ScriptError("the type of a binding must be a dtype, such as T.float32")
-                self._assign(target, forms.Binding(cast(self._evaluate(value), kind.dtype)))
+                self._annotated(target, self._evaluate(annotation), self._evaluate(value))
             case ast.For(orelse=[]):
                 self._for(node)
             case ast.With():
@@ -141,17 +166,23 @@ class _Parser:
                 self._if(node)
             case ast.While(test, body, orelse=[]):
                 self._emit(While(cast(self._evaluate(test), BOOL), self._body(body)))
-            case ast.Assert(test, message):
-                text = str(self._evaluate(message)) if message else ast.unparse(test)
-                if (condition := self._evaluate(test)) is not True:
-                    check = Call("require", (ZERO, cast(condition, BOOL)), ZERO.dtype, text)
-                    self._emit(Evaluate(check))
+            case ast.Assert():
+                self._assert(node)
             case ast.Pass() | ast.Expr(ast.Constant(str())):
                 pass
             case ast.Expr(value):
                 self._effect(self._evaluate(value))
             case _:
                 raise ScriptError("a script cannot contain this kind of statement")
+
+    def _assert(self, node: ast.Assert) -> None:
+        match self._evaluate(node.msg) if node.msg else ast.unparse(node.test):
+            case (str(), list(parts)):  # an error's kind, and its message in pieces
+                text = "".join(parts)
+            case message:
+                text = str(message)
+        if (condition := self._evaluate(node.test)) is not True:
+            self._emit(Evaluate(Call("require", (ZERO, cast(condition, BOOL)), ZERO.dtype, text)))
 
     def _effect(self, value: Any) -> None:
         match value:
@@ -160,7 +191,7 @@ class _Parser:
             case Expr():
                 self._emit(Evaluate(value))
             case forms.AttrHeader():
-                self._emit(partial(Attr, value.key, value.value))
+                self._emit(value.around)
             case forms.Declaration("attrs", attrs):
                 self._attrs.update(attrs)
             case forms.Declaration("annotations", annotations):
@@ -185,25 +216,43 @@ class _Parser:
             raise ScriptError(f"the block already has a T.{name}")
         self._header().fields[name] = value
 
+    def _annotated(self, target: ast.expr, kind: Any, value: Any) -> None:
+        """`name: kind = value` always starts a new binding."""
+        if not isinstance(kind, ScalarType | LetType):
+            raise ScriptError("the type of a binding must be a dtype, such as T.float32")
+        name = self._evaluator.name_of(target)
+        value = cast(value, kind.dtype) if isinstance(kind, ScalarType) else value
+        self._evaluator.names[name] = self._local(name, forms.Binding(value))
+
     def _assign(self, targets: ast.expr, values: Any) -> None:
-        pairs = list(self._evaluator.unpack(targets, values))
-        stores = [target for target, _ in pairs if isinstance(target, ast.Subscript)]
-        if stores and len(pairs) > 1:  # as in Python, every value is read before any is stored
-            pairs = [(target, self._let("value", as_expr(value))) for target, value in pairs]
+        names, pairs = self._evaluator.names, list(self._evaluator.unpack(targets, values))
+        if len(pairs) > 1 and any(self._is_stored(target) for target, _ in pairs):
+            pairs = [(target, self._read_now("value", value)) for target, value in pairs]
         for target, value in pairs:
             if isinstance(target, ast.Subscript):
                 if not isinstance(view := self._evaluate(target.value), View):
                     raise ScriptError("only the cells of a buffer can be assigned")
                 self._emit(view.store(self._evaluate(target.slice), value))
+                continue
+            name = self._evaluator.name_of(target)
+            if self._is_stored(target) and isinstance(value, Expr | int | float):
+                self._emit(names[name].cell.store((), value))
             else:
-                name = self._evaluator.name_of(target)
-                self._evaluator.names[name] = self._define(name, value)
+                names[name] = self._define(name, value)
+
+    def _is_stored(self, target: ast.expr) -> bool:
+        if isinstance(target, ast.Name):
+            return isinstance(self._evaluator.names.get(target.id), Variable)
+        return True
 
     def _define(self, name: str, value: Any) -> Any:
         """Act on `name = value`, and return what the name then means."""
         match value:
             case forms.NewAxis():
                 return self._axis(name, value)
+            case forms.Match(Region() as region):
+                fixed = replace(region, starts=self._read_now(f"{name}_start", region.starts))
+                return self._signature.match(name, replace(value, source=fixed))
             case forms.Match():
                 return self._signature.match(name, value)
             case forms.Allocation():
@@ -214,23 +263,31 @@ class _Parser:
                 return self._signature.size_variable(name, value)
             case list() | tuple() if any(isinstance(item, forms.NewAxis) for item in value):
                 return [self._define(f"{name}{at}", item) for at, item in enumerate(value)]
-        self._check_not_mutated(name)
-        match value:
-            case forms.Constant():
-                return value.value
-            case forms.Binding():
-                return self._let(name, as_expr(value.value))
-            case Expr() if not isinstance(value, Var | Const):
-                return self._let(name, value)
-        return value
+        names = self._evaluator.names
+        if name in names and name not in names.maps[0]:
+            raise ScriptError(f"`{name}` is defined further out, and cannot change; use a new name")
+        return self._local(name, value)
 
-    def _check_not_mutated(self, name: str) -> None:
-        own, *outer = self._evaluator.names.maps
-        if name not in own and any(name in names for names in outer):
-            raise ScriptError(
-                f"`{name}` is bound outside this suite, and a binding cannot change; "
-                "use another name, or keep the value in a buffer"
-            )
+    def _local(self, name: str, value: Any) -> Any:
+        if isinstance(value, forms.Constant):
+            return value.value
+        forced = isinstance(value, forms.Binding)
+        value = as_expr(value.value) if forced else value
+        if isinstance(value, Expr | int | float):
+            line, in_loop = self._suite.nested_assignments.get(name, (0, False))
+            if line > self._suite.line.lineno and (in_loop or isinstance(value, Expr)):
+                return self._variable(name, as_expr(value))
+        if forced or (isinstance(value, Expr) and not isinstance(value, Var | Const)):
+            return self._let(name, value)
+        return self._read_now(name, value)
+
+    def _read_now(self, name: str, value: Any) -> Any:
+        """`value` with its loads bound to variables, so that later stores do not change it."""
+        if isinstance(value, Expr):
+            return self._let(name, value) if value.buffers else value
+        if type(value) in (list, tuple):
+            return type(value)(self._read_now(name, item) for item in value)
+        return value
 
     def _let(self, name: str, value: Expr) -> Var:
         var = Var(name, value.dtype)
@@ -239,10 +296,16 @@ class _Parser:
             header.values[var] = header.outside(value)
         return var
 
+    def _variable(self, name: str, value: Expr) -> Variable:
+        cell = View.whole(Buffer(name, (), value.dtype, "local"))
+        self._emit(partial(Allocate, cell.buffer))
+        self._emit(cell.store((), value))
+        return Variable(cell)
+
     def _axis(self, name: str, axis: forms.NewAxis) -> Expr:
         header, var = self._header(), Var(name)
         if span := axis.span:
-            value = axis.value - span.start
+            value = extent_between(span.start, axis.value)
         elif axis.value in self._loops:
             value, span = self._loops[axis.value]
         else:
@@ -257,8 +320,12 @@ class _Parser:
                 node.iter, "a loop runs over range(...), T.grid(...), T.serial(...) or the like"
             )
         outer, nest = dict(self._loops), []
+        loaded: dict[Var, Expr] = {}  # starts that come from memory, which the body might change
 
         def bind(name: str, span: forms.Span) -> Expr:
+            if span.start.buffers:
+                loaded[start := Var(f"{name}_start")] = span.start
+                span = replace(span, start=start)
             nest.append((var := Var(name), span.extent))
             self._loops[span.at(var)] = var, span
             return span.at(var)
@@ -276,20 +343,22 @@ class _Parser:
         self._loops = outer
         for var, extent in reversed(nest):
             body = For(var, extent, body, loops.kind, loops.annotations, loops.thread)
+        for var, start in loaded.items():
+            changes = any(each.writes and each.buffer in start.buffers for each in accesses(body))
+            body = Let(var, start, body) if changes else substitute(body, {var: start})
         self._emit(body)
 
     def _if(self, node: ast.If) -> None:
         if not isinstance(condition := self._evaluate(node.test), Expr):
             self._statements(node.body if condition else node.orelse)
             return
-        body = self._body(node.body)
-        self._emit(
-            If(cast(condition, BOOL), body, self._body(node.orelse) if node.orelse else None)
-        )
+        body, otherwise = self._body(node.body), self._body(node.orelse) if node.orelse else None
+        self._emit(If(cast(condition, BOOL), body, otherwise))
 
     def _with(self, items: Sequence[ast.withitem], nodes: list[ast.stmt]) -> None:
+        line = self._suite.line
         if len(items) > 1:
-            nodes = [ast.copy_location(ast.With(list(items[1:]), nodes), self._line)]
+            nodes = [ast.copy_location(ast.With(list(items[1:]), nodes), line)]
         value, target = self._evaluate(items[0].context_expr), items[0].optional_vars
         match value:
             case forms.BlockHeader() if not target:
@@ -299,9 +368,9 @@ class _Parser:
             case forms.InitHeader() if not target:
                 self._set("init", self._body(nodes))
             case forms.AttrHeader() if not target:
-                self._emit(Attr(value.key, value.value, self._body(nodes)))
+                self._emit(value.around(self._body(nodes)))
             case forms.Allocation() | forms.Binding() if target:  # as if it began the suite
-                binding = ast.copy_location(ast.Assign([target], ast.Constant(value)), self._line)  # type: ignore[arg-type]
+                binding = ast.copy_location(ast.Assign([target], items[0].context_expr), line)
                 self._emit(self._body([binding, *nodes]))
             case _:
                 raise ScriptError(

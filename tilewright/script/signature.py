@@ -21,6 +21,7 @@ class Signature:
         self.unbound: set[Var] = (
             set()
         )  # declared sizes, which a buffer's shape or strides will give
+        self.line: ast.stmt | ast.arg  # the one being read
         self._evaluator = evaluator
         self._named: dict[str, Var] = {}  # sizes that are written as strings
 
@@ -29,6 +30,7 @@ class Signature:
         if args.vararg or args.kwarg or args.kwonlyargs or args.defaults:
             raise ScriptError("a function takes only positional parameters, with no defaults")
         for arg in (*args.posonlyargs, *args.args):
+            self.line = arg
             try:
                 self._parameter(arg)
             except Exception as error:
@@ -41,7 +43,8 @@ class Signature:
             self._evaluator.names[arg.arg] = view
             self.params.append(view.buffer)
         elif isinstance(kind, ScalarType) or (isinstance(kind, Var) and not kind.name):
-            var = self._evaluator.names[arg.arg] = Var(arg.arg, kind.dtype)
+            var = self._named[arg.arg] if arg.arg in self._named else Var(arg.arg, kind.dtype)
+            self._evaluator.names[arg.arg] = var
             self.params.append(var)
         else:
             raise ScriptError(
@@ -97,16 +100,16 @@ class Signature:
                 raise ScriptError("a buffer cannot have an offset; match a region of a larger one")
 
     def _size(self, size: Any) -> Expr:
-        """An extent or stride. A string names a size variable."""
+        """An extent or stride. A string holds its text, in which a new name is a new size."""
         if not isinstance(size, str):
             return as_index(size)
-        if not size.isidentifier():
-            raise ScriptError(f"{size!r} is not the name of a size")
-        if isinstance(known := self._evaluator.names.get(size), Expr | int):
-            return as_index(known)
-        var = self._evaluator.names[size] = self._named[size] = Var(size)
-        self.unbound.add(var)
-        return var
+        names, tree = self._evaluator.names, ast.parse(size.strip(), mode="eval").body
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Name) and node.id not in names and node.id != "T":
+                var = names[node.id] = self._named[node.id] = Var(node.id)
+                self.unbound.add(var)
+            ast.copy_location(node, self.line)
+        return as_index(self._evaluator.evaluate(tree))
 
     def size_variable(self, name: str, var: Var) -> Var:
         """The variable for `name = T.int64()`: the size of that name, if a shape has named it."""

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.errors import ScriptError
 from tilewright.script import words
 from tilewright.script.evaluator import Evaluator
-from tilewright.script.parser import Options, parse_function
+from tilewright.script.parser import parse_function
 from tilewright.script.source import source_of, surroundings
 
 
@@ -20,7 +20,7 @@ def prim_func(function: Any = None, /, **options: Any) -> Any:
         source = source_of(function)
         if isinstance(node := source.parse()[0], ast.FunctionDef):
             evaluator = Evaluator(source, surroundings(function), trusted=True)
-            return parse_function(node, evaluator, Options(**options))
+            return parse_function(node, evaluator, options)
     raise ScriptError("T.prim_func applies to a function written with `def`")
 
 

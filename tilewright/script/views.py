@@ -35,6 +35,8 @@ class View:
     starts: tuple[Expr, ...]
     shape: tuple[Expr, ...]
 
+    __iter__ = None  # else Python would iterate by `__getitem__`, for ever
+
     @staticmethod
     def whole(buffer: Buffer) -> View:
         return View(buffer.name, buffer, (ZERO,) * len(buffer.shape), buffer.shape)
@@ -107,6 +109,13 @@ class View:
             raise ScriptError(f"{self.name} holds {self.dtype}, not {dtypes.scalar(dtype)}")
         indices, lanes = self._subscripts(begin), dtypes.lanes(dtype)
         return indices if lanes == 1 else [*indices[:-1], Ramp(as_index(indices[-1]), ONE, lanes)]
+
+
+@dataclass(slots=True)
+class Variable:
+    """A local name whose value changes in a loop or a branch. It lives in a buffer of one cell."""
+
+    cell: View
 
 
 def _span(part: Any, whole: Expr) -> tuple[Expr, Expr]:

@@ -56,6 +56,15 @@ class ScalarType:
         return self.dtype
 
 
+class LetType:
+    """`T.let[T.int32]` is `T.int32`. Alone, `T.let` gives a binding the dtype of its value."""
+
+    __iter__ = None
+
+    def __getitem__(self, kind: ScalarType) -> ScalarType:
+        return kind
+
+
 class Namespace:
     """Words reached with a dot."""
 
@@ -115,6 +124,13 @@ def _address_of(cell: Load | View, writable: bool = True) -> Expr:
     return Address(cell.buffer, cell.indices, bool(writable))
 
 
+def _access_ptr(dtype: Any, data: Address, offset: ExprLike, extent: ExprLike, mask: int) -> Expr:
+    """The long spelling of `access_ptr`."""
+    if not isinstance(data, Address):
+        raise ScriptError(f"T.tvm_access_ptr takes a buffer's `data`, not `{data}`")
+    return View("", data.buffer, data.indices, ()).access_ptr(int(mask), offset)
+
+
 def _typed_call(op: str, *arguments: Any, dtype: Any = None) -> Expr:
     """`(dtype, name, operands...)`, or `(name, operands..., dtype=dtype)`."""
     if dtype is None:
@@ -144,9 +160,10 @@ def _require(value: ExprLike, condition: ExprLike, message: str) -> Expr:
 
 
 def _finite_limit(highest: bool, dtype: Any) -> Expr:
-    name = str(dtype)
-    limits = ml_dtypes.finfo(name) if dtypes.is_float(name) else ml_dtypes.iinfo(name)
-    return Const(limits.max if highest else limits.min, name)
+    if not dtypes.is_float(name := str(dtype)):
+        return intrinsics.highest(name) if highest else intrinsics.lowest(name)
+    most = float(ml_dtypes.finfo(name).max)  # type: ignore[no-untyped-call]
+    return Const(most if highest else -most, name)
 
 
 def _ignoring_dtype(function: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -159,7 +176,7 @@ def _is_nan(x: ExprLike) -> Expr:
 
 
 def _is_infinite(x: ExprLike) -> Expr:
-    return maths("abs", x) == float("inf")
+    return binary("==", maths("abs", x), float("inf"))
 
 
 _OPERATORS = {
@@ -170,7 +187,8 @@ _OPERATORS = {
 _CONSTRUCTORS = {
     "Add": "+", "Sub": "-", "Mul": "*", "FloorDiv": "//", "FloorMod": "%", "Mod": "truncmod",
     "Min": "min", "Max": "max", "EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "And": "and",
-    "Or": "or",
+    "Or": "or", "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^", "LShift": "<<",
+    "RShift": ">>",
 }  # fmt: skip
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: partial(maths, name) for name in intrinsics.MATHS},
@@ -183,7 +201,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "sigmoid": lambda x: 1 / (1 + maths("exp", -as_expr(x))),
     "rsqrt": lambda x: 1 / maths("sqrt", x),
     "exp10": lambda x: maths("pow", 10.0, x),
-    "hypot": lambda x, y: maths("sqrt", x * x + y * y),
+    "fma": lambda x, y, z: binary("*", x, y) + z,
     "isnan": _is_nan,
     "isinf": _is_infinite,
     "isfinite": lambda x: negate(_is_nan(x) | _is_infinite(x)),
@@ -204,6 +222,7 @@ WORDS: dict[str, Any] = {
     **{name: ScalarType(name) for name in dtypes.SCALARS},
     **{name: _ignoring_dtype(function) for name, function in _FUNCTIONS.items()},
     "boolean": ScalarType(BOOL),
+    "let": LetType(),
     "var": lambda dtype, name="": ScalarType(str(dtype))(),
     "cast": lambda value, dtype: cast(value, str(dtype)),
     "all": lambda *conditions: intrinsics.all_of(conditions),
@@ -214,11 +233,13 @@ WORDS: dict[str, Any] = {
     "reinterpret": _reinterpret,
     "require": _require,
     "address_of": _address_of,
+    "tvm_access_ptr": _access_ptr,
+    "type_annotation": str,
     "stride_of": lambda view, axis: view.strides[axis],
     **dict.fromkeys(
-        ("Ramp", "ramp"), lambda base, stride, lanes: Ramp(*unify(base, stride), lanes)
+        ("Ramp", "ramp"), lambda base, stride, lanes: Ramp(*unify(base, stride), int(lanes))
     ),
-    **dict.fromkeys(("Broadcast", "broadcast"), lambda x, lanes: Broadcast(as_expr(x), lanes)),
+    **dict.fromkeys(("Broadcast", "broadcast"), lambda x, lanes: Broadcast(as_expr(x), int(lanes))),
     **dict.fromkeys(("call_extern", "call_pure_extern"), partial(_typed_call, "extern")),
     **dict.fromkeys(("call_llvm_intrin", "call_llvm_pure_intrin"), partial(_typed_call, "llvm")),
     "call_kernel": lambda name, *operands: _call("kernel", operands, "int32", name),

@@ -16,6 +16,7 @@ from tilewright.tir.expr import (
     Var,
 )
 from tilewright.tir.interpreter import interpret
+from tilewright.tir.regions import block_regions
 from tilewright.tir.specialize import specialize
 from tilewright.tir.stmt import (
     Allocate,
@@ -71,6 +72,7 @@ __all__ = [
     "Var",
     "While",
     "assert_structural_equal",
+    "block_regions",
     "digest",
     "interpret",
     "specialize",

@@ -399,6 +399,8 @@ def as_expr(value: ExprLike, beside: str | None = None) -> Expr:
         least, most = dtypes.integer_range(beside)
         if least <= value <= most:
             return Const(int(value), dtypes.scalar(beside))
+    if not -(1 << 63) <= value < 1 << 63:
+        raise ProgramError(f"{value} does not fit in {INDEX}; give it a dtype that can hold it")
     return Const(int(value))
 
 

@@ -63,10 +63,11 @@ def _scalar(param: Var, value: object) -> Const:
     if dtypes.is_float(param.dtype):
         if isinstance(value, numbers.Real) or getattr(value, "dtype", None) == param.dtype:
             return Const(value, param.dtype)  # type: ignore[arg-type]
-    elif isinstance(value, numbers.Integral | np.bool_):
-        if (const := Const(int(value), param.dtype)).value == value:
+    elif isinstance(value, int | np.integer | np.bool_):
+        const = Const(int(value), param.dtype)
+        if const.value == value:
             return const
-    raise ArgumentError(f"{param.name} must be a {param.dtype} scalar, not {value!r}")
+    raise ArgumentError(f"{param.name} must be a scalar of dtype {param.dtype}, not {value!r}")
 
 
 def _array(param: Buffer, value: Any, written: bool) -> np.ndarray:
@@ -99,7 +100,9 @@ class _Compiler(ExprCompiler):
                 arrays[param] = _array(param, value, param in self.written)
         for buffer, array in arrays.items():
             if array.ndim != len(buffer.shape):
-                raise ArgumentError(f"{buffer.name} must have shape {buffer.shape}: {array.shape}")
+                raise ArgumentError(
+                    f"{buffer.name} must have shape {buffer.shape}, not {array.shape}"
+                )
             for extent, size in zip(buffer.shape, array.shape, strict=True):
                 if isinstance(extent, Var) and frame[self.slot(extent)] is None:
                     frame[self.slot(extent)] = size

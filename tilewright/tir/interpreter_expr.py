@@ -6,6 +6,7 @@ evaluated one lane at a time, for the lane in the frame's `LANE` slot.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import reduce
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -29,6 +30,7 @@ from tilewright.tir.expr import (
     Var,
 )
 from tilewright.tir.interpreter_scalars import (
+    arithmetic,
     binary_function,
     check_supported,
     converter,
@@ -44,6 +46,16 @@ Code: TypeAlias = Callable[[Frame], Any]
 
 LANE, MASK = 0, 1  # slots: the lane being evaluated, and the lanes that are on (None: all)
 _SMALL = 200  # a tree of fewer nodes is cheaper to evaluate whole than to memoize
+_FOLDS = {
+    f"llvm.vector.reduce.{name}": op
+    for op, names in (
+        ("+", "add fadd"),
+        ("*", "mul fmul"),
+        ("min", "smin umin fminimum"),
+        ("max", "smax umax fmaximum"),
+    )
+    for name in names.split()
+}
 
 
 class ExprCompiler:
@@ -197,8 +209,18 @@ class ExprCompiler:
             case Call("stride", (Address(buffer=buffer), Const(axis))):
                 shape_slot = self.slot(buffer) + 1
                 return lambda frame: int(np.prod(frame[shape_slot][axis + 1 :]))
+            case Call("llvm") if call.text in _FOLDS:
+                return self._fold(call)
         raise ExecutionError(
             f"the interpreter cannot make the {call.op} call {call.text!r}; build the program"
+        )
+
+    def _fold(self, call: Call) -> Code:
+        """Combine all the lanes of the operands, as lowering does at the end of a reduction."""
+        combine = arithmetic(_FOLDS[call.text], call.dtype)
+        parts = [(self._compile(part), range(dtypes.lanes(part.dtype))) for part in call.operands]
+        return lambda frame: reduce(
+            combine, [value for code, lanes in parts for value in each_lane(code, frame, lanes)]
         )
 
     def _require(self, call: Call) -> Code:

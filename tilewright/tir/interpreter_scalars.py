@@ -79,6 +79,12 @@ def maths_function(op: str, dtype: str) -> Callable[..., Any]:
     return lambda *operands: make(function(*map(float, operands)))
 
 
+def arithmetic(op: str, dtype: str) -> Callable[[Any, Any], Any]:
+    """`a op b`, wrapped if it is an integer."""
+    function = binary_function(op, dtype)
+    return function if dtypes.is_float(dtype) else lambda a, b: wrapper(dtype)(function(a, b))
+
+
 def to_cells(array: np.ndarray) -> list[Any]:
     return list(array.flat) if array.dtype.name in dtypes.FLOATS else array.ravel().tolist()
 

@@ -111,14 +111,14 @@ class _Printer(ExprPrinter):
             header = ")"
 
         with self._suite(header):
-            if func.attrs:
-                self._line(f"T.func_attr({self.value(func.attrs)})")
             parts = (part for b in symbolic for e in b.shape for part in subexpressions(e))
             for size in dict.fromkeys(part for part in parts if isinstance(part, Var)):
                 if not any(size is param for param in func.params):
                     self._line(f"{self.names[size]} = T.{size.dtype}()")
             for buffer, handle in handles.items():
                 self._line(f"{self.names[buffer]} = T.match_buffer({handle}, {self._type(buffer)})")
+            if func.attrs:
+                self._line(f"T.func_attr({self.value(func.attrs)})")
             self.statements(body)
 
     def statements(self, stmt: Stmt) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tilewright.errors import ArgumentError
 from tilewright.tir.expr import Buffer, Const, Expr, Var
 from tilewright.tir.stmt import PrimFunc
-from tilewright.tir.visit import redirect, substitute
+from tilewright.tir.visit import map_annotation, redirect, substitute
 
 
 def specialize(func: PrimFunc, values: Mapping[Var, float]) -> PrimFunc:
@@ -30,4 +30,5 @@ def specialize(func: PrimFunc, values: Mapping[Var, float]) -> PrimFunc:
                 raise ArgumentError(f"{param.name} cannot have the shape {tuple(shape)}")
             params.append(fixed := Buffer(param.name, shape, param.dtype, param.scope))
             body = redirect(body, param, fixed)
-    return PrimFunc(tuple(params), body, func.attrs, func.name)
+    attrs = map_annotation(func.attrs, lambda expr: substitute(expr, constants))
+    return PrimFunc(tuple(params), body, attrs, func.name)

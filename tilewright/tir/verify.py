@@ -145,8 +145,9 @@ class _Verifier:
 
     def _expr(self, root: Expr) -> None:
         if not (root.vars <= self._scope and root.buffers <= self._scope):
-            missing: set[Var | Buffer] = {*root.vars, *root.buffers} - self._scope
-            self._visible(min(missing, key=lambda symbol: symbol.name))
+            used: list[Var | Buffer] = [*root.vars, *root.buffers]
+            for symbol in sorted(used, key=lambda symbol: symbol.name):
+                self._visible(symbol)
         pending = [root]
         while pending:
             if (expr := pending.pop()) not in self._checked:

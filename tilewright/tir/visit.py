@@ -176,14 +176,40 @@ def substitute(node: Expr | Stmt, values: Mapping[Var, Expr]) -> Expr | Stmt:
 
     if isinstance(node, Expr):
         return visit(node)
-    return rewrite(node, lambda stmt: map_expressions(stmt, visit))
+
+    def change(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, For | Block) and stmt.annotations:
+            annotations = map_annotation(stmt.annotations, visit)
+            stmt = (
+                stmt if annotations is stmt.annotations else replace(stmt, annotations=annotations)
+            )
+        return map_expressions(stmt, visit)
+
+    return rewrite(node, change)
+
+
+def map_annotation(value: Any, change: Callable[[Expr], Expr]) -> Any:
+    """Apply `change` to the expressions in an annotation, however deep in lists and dicts."""
+    if isinstance(value, Expr):
+        return change(value)
+    if isinstance(value, dict):
+        old = list(value.values())
+        return (
+            value
+            if (new := map_annotation(old, change)) is old
+            else dict(zip(value, new, strict=True))
+        )
+    if isinstance(value, list | tuple):
+        items = [map_annotation(item, change) for item in value]
+        return value if all(map(is_, items, value)) else items
+    return value
 
 
 def redirect(
     stmt: Stmt,
     old: Buffer,
     new: Buffer,
-    reindex: Callable[[tuple[Expr, ...]], Sequence[Expr]] = lambda indices: indices,
+    reindex: Callable[[tuple[Expr, ...]], Sequence[Expr]] = tuple,
 ) -> Stmt:
     """Make every access to `old[indices]` go to `new[reindex(indices)]`."""
 
@@ -196,6 +222,9 @@ def redirect(
 
     visit = expr_rewriter(change, within=lambda expr: old in expr.buffers)
 
+    def renamed(regions: tuple[Region, ...] | None) -> tuple[Region, ...] | None:
+        return regions and tuple(replace(r, buffer=new) if r.buffer is old else r for r in regions)
+
     def change_stmt(stmt: Stmt) -> Stmt:
         stmt = map_expressions(stmt, visit)
         if isinstance(stmt, Store) and stmt.buffer is old:
@@ -203,7 +232,9 @@ def redirect(
         if isinstance(stmt, Block) and any(
             region.buffer is old for region in (*(stmt.reads or ()), *(stmt.writes or ()))
         ):
-            return replace(stmt, reads=None, writes=None)
+            if reindex is not tuple:
+                return replace(stmt, reads=None, writes=None)
+            return replace(stmt, reads=renamed(stmt.reads), writes=renamed(stmt.writes))
         return stmt
 
     return rewrite(stmt, change_stmt)
