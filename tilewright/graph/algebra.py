@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.graph.ir import Graph, Value, apply, credit, rewrite, scalar
-from tilewright.graph.layout import reshaped
+from tilewright.graph.layout import reshaped, transposed
 from tilewright.ops import elementwise, movement, product, window
 from tilewright.ops.elementwise import FUNCTIONS, add, divide, multiply
 from tilewright.ops.sizes import static
@@ -15,7 +15,7 @@ from tilewright.tir.expr import ONE
 
 
 def per_channel(value: Value) -> tuple[Value, Value] | None:
-    """A binary node's operands, if the second is a constant that varies along the last axis only."""
+    """A binary node's operands, if one is a constant that varies only along the last axis."""
     for x, other in (value.inputs, value.inputs[::-1]):
         if other.is_constant and x.shape == value.shape and set(other.shape[:-1]) <= {ONE}:
             return x, reshaped(other, other.shape[-1:])
@@ -34,7 +34,7 @@ def _fold_channel_arithmetic(value: Value, uses: Counter[Value]) -> Value | None
     x, weights = inner.inputs
     if value.op is add:
         return bias and apply(add, inner, apply(add, bias, factor))
-    # A zero or infinite factor would turn sums that it merely scales into NaN.
+    # Infinite weights would turn sums into NaN that the factor itself leaves infinite.
     if uses[inner] > 1 or not weights.is_constant or not np.isfinite(factor.array).all():
         return None
     assert inner.op is not None
@@ -49,9 +49,14 @@ def fold_channel_arithmetic(graph: Graph) -> Graph:
 
 
 def _fold_pad(value: Value, _: Counter[Value]) -> Value | None:
-    if value.op is not window.conv or (padded := value.inputs[0]).op is not movement.pad:
+    if value.op is not window.conv:
         return None
-    (x, fill), pads = padded.inputs, padded.attrs["pads"]
+    padded, perm = value.inputs[0], range(value.ndim)
+    if padded.op is movement.transpose:  # as in front of a network's first layer
+        padded, perm = padded.inputs[0], padded.attrs["perm"]
+    if padded.op is not movement.pad:
+        return None
+    (x, fill), pads = padded.inputs, [padded.attrs["pads"][axis] for axis in perm]
     widths = static([width for pair in pads for width in pair])
     if scalar(fill) != 0 or widths is None or min(widths) < 0 or any(widths[:2] + widths[-2:]):
         return None
@@ -59,7 +64,8 @@ def _fold_pad(value: Value, _: Counter[Value]) -> Value | None:
         replace(w, before=w.before + before, after=w.after + after)
         for w, (before, after) in zip(value.attrs["windows"], pads[1:-1], strict=True)
     )
-    wider = apply(window.conv, x, value.inputs[1], windows=windows, groups=value.attrs["groups"])
+    operands = transposed(x, perm), value.inputs[1]
+    wider = apply(window.conv, *operands, windows=windows, groups=value.attrs["groups"])
     return credit(wider, padded.sources + value.sources)
 
 

@@ -150,7 +150,7 @@ class _Box:
         first = weights @ [r.start for r in self.ranges.values()] + [form.const for form in forms]
         strides = np.array(array.strides, int) @ weights
         shape = np.where(weights.any(axis=0), self.shape, 1)
-        corner = array[(*(slice(int(start), None) for start in first), ...)]
+        corner = array[tuple(slice(int(start), None) for start in first)] if forms else array
         return as_strided(corner, shape.astype(int).tolist(), strides.tolist(), writeable=False)
 
 
@@ -170,7 +170,7 @@ def evaluate_cells(result: Tensor, given: Mapping[Tensor, Sequence[Expr]]) -> li
         if isinstance(expr, Load):
             position = simplify(flat_index(expr.indices, expr.buffer.shape))
             if isinstance(position, Const) and 0 <= position.value < len(known[expr.buffer]):
-                return known[expr.buffer][position.value]
+                return known[expr.buffer][int(position)]
         return expr
 
     def points(extents: Mapping[Var, Expr]) -> list[dict[Var, Expr]]:

@@ -16,17 +16,13 @@ from tilewright.tir.visit import substitute
 DEPTH = 32  # the longest chain of nodes in one kernel
 
 
-def kind(value: Value) -> Kind | None:
-    return value.node.op.kind if value.node else None
-
-
 def is_view(value: Value) -> bool:
-    return kind(value) in (Kind.PERMUTATION, Kind.VIEW)
+    return value.kind in (Kind.PERMUTATION, Kind.VIEW)
 
 
 def _row_rank(value: Value) -> int | None:
     """For a reduction over trailing axes, how many axes lead them."""
-    if kind(value) is not Kind.REDUCTION:
+    if value.kind is not Kind.REDUCTION:
         return None
     rank = value.ndim - len(axes := value.attrs["axes"])
     return rank if all(axis >= rank for axis in axes) else None
@@ -34,7 +30,7 @@ def _row_rank(value: Value) -> int | None:
 
 def is_anchor(value: Value) -> bool:
     """Whether the node shapes its kernel's loops, so that a kernel has room for only one."""
-    return kind(value) in (Kind.CONTRACTION, Kind.REDUCTION) and _row_rank(value) is None
+    return value.kind in (Kind.CONTRACTION, Kind.REDUCTION) and _row_rank(value) is None
 
 
 def unreshaped(value: Value) -> Value:
@@ -99,7 +95,7 @@ class _Fusion:
 
     def run(self) -> list[Value]:
         for value in self.values:
-            if kind(value) is Kind.CONTRACTION:
+            if value.kind is Kind.CONTRACTION:
                 self.stored.update(map(unreshaped, _operands_in_memory(value)))
         for value in reversed(self.values):
             if is_anchor(value):
@@ -119,11 +115,11 @@ class _Fusion:
             if value.op is product.attention and self.joins(anchor, taken, value, unread):
                 self.claimed.update(taken)
                 return
-            elementwise = kind(value) is Kind.ELEMENTWISE
+            elementwise = value.kind is Kind.ELEMENTWISE
             if elementwise:
                 fits = all(operand.shape == value.shape for operand in inside)
             else:
-                fits = kind(value) is Kind.PERMUTATION and sum(unread.values()) == 1
+                fits = value.kind is Kind.PERMUTATION and sum(unread.values()) == 1
             if not fits or value in self.claimed:
                 break
             for operand in inside:
@@ -142,7 +138,7 @@ class _Fusion:
         anchor: Value, taken: list[Value], attention: Value, unread: dict[Value, int]
     ) -> bool:
         """Whether `taken` are a product and its epilogue that only make an attention's scores."""
-        in_place = all(kind(value) is Kind.ELEMENTWISE for value in taken[1:])
+        in_place = all(value.kind is Kind.ELEMENTWISE for value in taken[1:])
         only = sum(unread.values()) == 1 and attention.inputs[0] is taken[-1]
         return anchor.op is product.matmul and in_place and only
 
@@ -158,7 +154,7 @@ class _Fusion:
             if value in self.stored:
                 places = [_Place(value, 0, value.ndim, stretched=False)]
             for place in places:
-                if value in self.claimed or kind(value) is Kind.REDUCTION:
+                if value in self.claimed or value.kind is Kind.REDUCTION:
                     rank = None if value in self.claimed else _row_rank(value)
                     self.row_ranks.setdefault(place.root, rank)
                 for operand in value.inputs:
@@ -176,7 +172,7 @@ class _Fusion:
         (place,) = places
         if (rank := _row_rank(value)) is not None:
             return rank <= place.shared and self.row_ranks.get(place.root, rank) == rank
-        if not place.stretched or kind(value) is Kind.LOOKUP:
+        if not place.stretched or value.kind is Kind.LOOKUP:
             return True
         # Work that is done once for each row of a row-wise kernel stays in it.
         rank = self.row_ranks.get(place.root, place.shared or None)
@@ -186,14 +182,14 @@ class _Fusion:
 def _behind(value: Value, operand: Value, place: _Place) -> _Place:
     """The place of an operand, given that of its reader."""
     shared = 0
-    aligned = kind(value) in (Kind.ELEMENTWISE, Kind.REDUCTION) and operand.ndim == value.ndim
+    aligned = value.kind in (Kind.ELEMENTWISE, Kind.REDUCTION) and operand.ndim == value.ndim
     if aligned or value.op is movement.reshape:
         while shared < min(place.shared, operand.ndim):
             if operand.shape[shared] is not value.shape[shared]:
                 break
             shared += 1
-    grows = kind(value) is Kind.ELEMENTWISE or value.op is movement.expand
-    stretched = place.stretched and kind(value) is not Kind.REDUCTION
+    grows = value.kind is Kind.ELEMENTWISE or value.op is movement.expand
+    stretched = place.stretched and value.kind is not Kind.REDUCTION
     stretched |= grows and operand.shape != value.shape
     return _Place(place.root, place.depth + 1, shared, stretched)
 

@@ -15,7 +15,7 @@ from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.graph.evaluate import Array, evaluate, evaluate_cells
 from tilewright.ops import movement
-from tilewright.ops.operator import Operator
+from tilewright.ops.operator import Kind, Operator
 from tilewright.ops.sizes import Check, Shape, describe, static
 from tilewright.tir.expr import Const, Expr, Var
 
@@ -67,6 +67,10 @@ class Value:
     @property
     def op(self) -> Operator | None:
         return self.node.op if self.node else None
+
+    @property
+    def kind(self) -> Kind | None:
+        return self.node.op.kind if self.node else None
 
     @property
     def inputs(self) -> tuple[Value, ...]:

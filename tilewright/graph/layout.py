@@ -38,18 +38,14 @@ def reshaped(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else apply(movement.reshape, x, shape=shape)
 
 
-def _restores_channels(x: Value) -> bool:
-    return x.op is movement.transpose and x.attrs["perm"] == channels_first(x.ndim)
-
-
-def _sink(value: Value, _: Counter[Value]) -> Value | None:
-    """f(transpose(x), y)  ->  transpose(f(x, inverse_transpose(y)))"""
+def _sink(value: Value, laid_out: set[Value]) -> Value | None:
+    """f(transpose(x), y)  ->  transpose(f(x, inverse_transpose(y))), if `x` is `laid_out`"""
     op, inputs, attrs, rank = value.op, value.inputs, dict(value.attrs), value.ndim
     assert op is not None
     if op is movement.transpose and inputs[0].op is op:
         return transposed(inputs[0], attrs["perm"])
-    sinking = [x for x in inputs if x.ndim == rank and _restores_channels(x)]
-    if not sinking:
+    restored = [x for x in inputs if x.attrs.get("perm") == channels_first(rank)]
+    if not (sinking := [x for x in restored if x.inputs[0] in laid_out]):
         return None
     place = channels_first(rank)  # where each axis is while channels are last
     if op.kind is Kind.ELEMENTWISE:
@@ -68,11 +64,20 @@ def _sink(value: Value, _: Counter[Value]) -> Value | None:
         whole = (*[ONE] * (rank - x.ndim), *x.shape)
         return transposed(reshaped(x, whole) if x.ndim < rank else x, channels_last(rank))
 
-    return transposed(apply(op, *(moved(x) if x.shape else x for x in inputs), **attrs), place)
+    laid_out.add(sunk := apply(op, *(moved(x) if x.shape else x for x in inputs), **attrs))
+    return transposed(sunk, place)
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, _sink)
+    laid_out: set[Value] = set()  # values that are known to have their channels last
+
+    def rule(value: Value, _: Counter[Value]) -> Value | None:
+        follows = value.kind is Kind.ELEMENTWISE and not laid_out.isdisjoint(value.inputs)
+        if follows or "windows" in value.attrs:
+            laid_out.add(value)
+        return _sink(value, laid_out)
+
+    return rewrite(graph, rule)
 
 
 def _to_reshape(value: Value, _: Counter[Value]) -> Value | None:

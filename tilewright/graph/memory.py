@@ -26,8 +26,15 @@ class _Slot:
             self.sizes = [*(s for s in self.sizes if simplify(s <= size) is not TRUE), size]
 
 
+def _choose(free: list[_Slot], size: Expr) -> _Slot:
+    """A slot of just this size, else a larger, else one to grow. The first listed is warmest."""
+    if roomy := [slot for slot in free if slot.holds(size)]:
+        return next((slot for slot in roomy if size in slot.sizes), roomy[0])
+    return reduce(lambda a, b: a if a.holds(b.sizes[-1]) else b, free) if free else _Slot()
+
+
 def plan_memory(program: Program) -> MemoryPlan:
-    """A value takes the slot freed last that holds it, which is the warmest; else it grows one."""
+    """Give each intermediate value a slot that is free from its step to its last reader."""
     calls = [step.variants[0].arguments for step in program.steps]
     last_use = {value: place for place, arguments in enumerate(calls) for value in arguments}
     outputs = {value for _, value in program.outputs}
@@ -37,7 +44,7 @@ def plan_memory(program: Program) -> MemoryPlan:
         if (value := arguments[-1]) not in outputs:
             raw = cell_count([*value.shape, dtypes.itemsize(value.dtype)])
             size = simplify(ceildiv(raw, ALIGNMENT) * ALIGNMENT)
-            slot = next((slot for slot in free if slot.holds(size)), free[0] if free else _Slot())
+            slot = _choose(free, size)
             slot.grow(size)
             slots[value] = slot
             free = [other for other in free if other is not slot]

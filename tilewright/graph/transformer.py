@@ -16,9 +16,10 @@ SCORE_STEPS = 6  # how many elementwise nodes may lie between the first product 
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:
-    """`x` as a value times a number."""
+    """`x` as a value times a number, which is too near 1 to be what keeps a product finite."""
     scaled = as_product(x) or x
-    if scaled.op is multiply and (pair := per_channel(scaled)) and scalar(pair[1]) is not None:
+    pair = per_channel(scaled) if scaled.op is multiply else None
+    if pair and 1e-3 < abs(scalar(pair[1]) or 0) < 1e3:
         return pair[0], scalar(pair[1])
     return x, 1.0
 
@@ -29,8 +30,8 @@ def _tidy_scores(value: Value, uses: Counter[Value], steps: int = SCORE_STEPS) -
         return None
     if value.op is matmul:
         (queries, a), (keys, b) = map(_unscaled, value.inputs)
-        scores = with_inputs(value, [queries, keys])
-        return scores if a * b == 1 else credit(apply(multiply, scores, a * b), value.sources)
+        dots = with_inputs(value, [queries, keys])
+        return dots if a * b == 1 else credit(apply(multiply, dots, a * b), value.sources)
     if value.op.kind is not Kind.ELEMENTWISE or not steps:
         return None
     value = as_product(value) or value

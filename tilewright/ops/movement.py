@@ -1,6 +1,6 @@
 """Operators that move, repeat or pick cells, without arithmetic on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import TypeAlias, TypeVar
 
@@ -164,7 +164,7 @@ def pad(x: Tensor, fill: Tensor, *, pads: Pads) -> Tensor:
 def extend(x: Tensor, *, axis: int, before: Expr, after: Expr, mode: str) -> Tensor:
     """`x` with a border along one axis that is made of its own cells."""
     size = x.shape[axis]
-    sources = {
+    sources: dict[str, Callable[[Expr], Expr]] = {
         "edge": lambda i: minimum(maximum(i, 0), size - 1),
         "reflect": lambda i: minimum(maximum(i, -i), size * 2 - 2 - i),
         "wrap": lambda i: i % size,

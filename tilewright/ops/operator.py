@@ -9,7 +9,8 @@ from enum import Enum, auto
 from tilewright import te
 from tilewright.ops.sizes import simplify
 from tilewright.te import Reduce, Tensor
-from tilewright.tir.expr import ExprLike
+from tilewright.tir.expr import TRUE, ExprLike, select
+from tilewright.tir.intrinsics import all_of
 
 KEEP = "keep"  # the tag of a stage that must stay a block of its own
 
@@ -48,6 +49,14 @@ def stage(
     axes: Sequence[str] = (),
     tag: str = "",
 ) -> Tensor:
-    """`te.compute`, with extents in their canonical form."""
+    """`te.compute`, with extents in their canonical form and with empty reductions defined."""
     names = axes or [f"i{axis}" for axis in range(len(shape))]
-    return te.compute([simplify(extent) for extent in shape], cell, name, tag, None, names)
+    result = te.compute([simplify(extent) for extent in shape], cell, name, tag, None, names)
+    rule = result.stage
+    assert rule is not None
+    # A block that reduces over nothing never runs, not even to store its first value.
+    runs = all_of(simplify(n > 0) for n in rule.reduce_axes.values() if n not in result.shape)
+    if runs is TRUE:
+        return result
+    nothing = te.identity(rule.op, result.dtype)
+    return stage(name, shape, lambda *at: select(runs, result[at], nothing))

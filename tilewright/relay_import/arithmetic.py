@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.graph.ir import Value, apply, constant, scalar
@@ -68,7 +67,7 @@ converts("Where")(lambda condition, a, b: apply(ew.where, condition, a, b))
 converts("Mean")(lambda *operands: divide(reduce(add, operands), len(operands)))
 converts("Softsign")(lambda x: divide(x, add(absolute(x), 1)))
 converts("Mish")(lambda x: multiply(x, tanh(apply(ew.softplus, x))))
-converts("HardSwish")(lambda x: multiply(x, hard_sigmoid(x, alpha=1 / 6)))
+converts("HardSwish")(lambda x: multiply(x, apply(ew.hard_sigmoid, x, alpha=1 / 6, beta=0.5)))
 converts("LeakyRelu")(lambda x, *, alpha=0.01: apply(ew.leaky_relu, x, alpha))
 converts("Elu")(lambda x, *, alpha=1.0: apply(ew.elu, x, alpha))
 converts("Swish")(lambda x, *, alpha=1.0: multiply(x, apply(ew.sigmoid, multiply(x, alpha))))
@@ -118,7 +117,7 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 
 @converts("Clip")
 def clip_6(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
-    largest = float(ml_dtypes.finfo(np.dtype(x.dtype)).max)
+    largest = float(np.finfo(x.dtype).max)
     bounds = (-largest if min is None else min, largest if max is None else max)
     return clip(x, *(constant(bound, x.dtype) for bound in bounds))
 

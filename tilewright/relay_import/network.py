@@ -50,8 +50,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ModelError("both operands must be matrices")
+    if b.ndim != 2 or (transA and a.ndim != 2):
+        raise ModelError("the second operand, and one that is transposed, must be a matrix")
 
     def scaled(x: Value, factor: float) -> Value:
         if factor == 1:
@@ -112,7 +112,8 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    sizes = static(weights.shape[2:]) or tuple(kernel_shape)
+    if not (sizes := static(weights.shape[2:]) or tuple(kernel_shape)):
+        raise ModelError("the weights must have a kernel of a fixed size")
     for size, extent in zip(kernel_shape or sizes, weights.shape[2:], strict=True):
         expect(extent == size, f"the weights {{}} do not fit a kernel of {size}", weights.shape)
     if group < 1:
@@ -228,7 +229,7 @@ def batch_norm(
         raise ModelError("training is not supported")
     scale, bias, mean, variance = (_for_channels(v, x) for v in (scale, bias, mean, variance))
     factor = divide(scale, sqrt(add(variance, epsilon)))
-    return add(multiply(subtract(x, mean), factor), bias)
+    return add(multiply(x, factor), subtract(bias, multiply(mean, factor)))
 
 
 def _normalized(

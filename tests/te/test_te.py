@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+
+from tests.helpers import assert_same_ir
+from tilewright import te, tir
+from tilewright.errors import ProgramError
+from tilewright.script import tir as T
+from tilewright.tir.visit import find_all
+
+DATA = np.random.default_rng(0).uniform(0.5, 2, (3, 5)).astype("float32")
+
+
+def run(source, result, shape):
+    out = np.empty(shape, result.dtype)
+    tir.interpret(te.create_prim_func([source, result]), DATA, out)
+    return out
+
+
+def test_a_product_becomes_one_block():
+    A, B = te.placeholder((4, 6), name="A"), te.placeholder((6, 5), name="B")
+    k = te.reduce_axis((0, 6), name="k")
+    C = te.compute((4, 5), lambda i, j: te.sum(A[i, k] * B[k, j], axis=k), name="C")
+
+    @T.prim_func
+    def expected(
+        A: T.Buffer((4, 6), "float32"),
+        B: T.Buffer((6, 5), "float32"),
+        C: T.Buffer((4, 5), "float32"),
+    ):
+        with T.block("root"):
+            for i, j, k in T.grid(4, 5, 6):
+                with T.block("C"):
+                    vi, vj, vk = T.axis.remap("SSR", [i, j, k])
+                    with T.init():
+                        C[vi, vj] = T.float32(0)
+                    C[vi, vj] = C[vi, vj] + A[vi, vk] * B[vk, vj]
+
+    assert_same_ir(te.create_prim_func([A, B, C]), expected)
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "max", "min"])
+def test_reductions_over_a_symbolic_range_that_starts_at_one(name):
+    n = te.var("n")
+    A = te.placeholder((3, n))
+    k = te.reduce_axis((1, n))
+    B = te.compute(3, lambda i: getattr(te, name)(A[i, k], axis=k))
+    np.testing.assert_allclose(run(A, B, 3), getattr(np, name)(DATA[:, 1:], axis=1), rtol=1e-6)
+
+
+def test_a_reduction_leaves_out_points_that_fail_its_condition():
+    A, k = te.placeholder((3, 5)), te.reduce_axis((0, 5))
+    B = te.compute((3,), lambda i: te.min(A[i, k], axis=[k], where=k > i))
+    np.testing.assert_array_equal(run(A, B, 3), [DATA[i, i + 1 :].min() for i in range(3)])
+
+
+def test_stages_are_allocated_ordered_and_named_apart():
+    A = te.placeholder((3, 5))
+    B = te.compute(A.shape, lambda *at: te.max(te.exp(A(*at)), 3))
+    C = te.compute((3, 7), lambda i, j: te.if_then_else(te.all(j >= 1, j < 6), B[i, j - 1], 0))
+    func = te.create_prim_func([A, C])
+    assert [b.name for b in find_all(func.body, tir.Block)] == ["root", "compute", "compute_1"]
+    assert len(find_all(func.body, tir.Allocate)) == 1
+    expected = np.pad(np.maximum(np.exp(DATA), 3), [(0, 0), (1, 1)])
+    np.testing.assert_allclose(run(A, C, (3, 7)), expected, rtol=1e-6)
+
+
+def test_a_scalar_parameter():
+    A, scale = te.placeholder((3, 5)), te.var("scale", "float32")
+    B = te.compute(A.shape, lambda i, j: A[i, j] * scale)
+    tir.interpret(te.create_prim_func([A, scale, B]), DATA, 2.0, out := np.empty_like(DATA))
+    np.testing.assert_array_equal(out, DATA * 2)
+
+
+def test_mistakes_are_named():
+    A, k = te.placeholder((3,), name="A"), te.reduce_axis((0, 3), "k")
+    with pytest.raises(ProgramError, match="placeholder A is read, but is not a parameter"):
+        te.create_prim_func([te.compute((3,), lambda i: A[i])])
+    with pytest.raises(ProgramError, match="axis k outside a reduction"):
+        te.compute((3,), lambda i: A[k])
+    with pytest.raises(ProgramError, match="has 2 axes, but its function takes 1"):
+        te.compute((3, 3), lambda i: A[i])
+    with pytest.raises(ProgramError, match="make the axis with"):
+        te.compute((3,), lambda i: te.sum(A[i], axis=i))
+    with pytest.raises(ProgramError, match="listed twice"):
+        te.create_prim_func([A, A])
