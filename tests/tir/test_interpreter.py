@@ -2,6 +2,7 @@ import itertools
 import math
 import re
 
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 import pytest
 

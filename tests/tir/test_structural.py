@@ -84,6 +84,15 @@ def test_another_process_finds_the_same_digest(hash_seed):
     assert output.decode().strip() == tir.digest(func)
 
 
+def test_a_fresh_process_knows_bfloat16_only_once_it_needs_it():
+    program = (
+        "import sys; from tilewright.script import tir as T\n"
+        "print('ml_dtypes' in sys.modules, T.max_value('bfloat16').value)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output.split() == ["False", str(255.0 * 2**120)]
+
+
 def test_a_much_shared_expression_is_visited_once():
     def doubling(times):
         A = tir.Buffer("A", [1], "float64")

@@ -92,8 +92,11 @@ def parse_function(
     if unknown := options.keys() - _Options.__match_args__:
         raise evaluator.source.error(node, f"T.prim_func has no option `{min(unknown)}`")
     evaluator.ended.clear()
-    with evaluator.scope():
-        return _Parser(node, evaluator).function(node, _Options(**options))
+    try:
+        with evaluator.scope():
+            return _Parser(node, evaluator).function(node, _Options(**options))
+    except LocatedError as error:  # the parser's own frames would bury the message
+        raise ScriptError(str(error)) from error.__cause__
 
 
 class _Parser:

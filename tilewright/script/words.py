@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from tilewright.errors import ProgramError, ScriptError
 from tilewright.script import forms
@@ -162,7 +162,8 @@ def _require(value: ExprLike, condition: ExprLike, message: str) -> Expr:
 def _finite_limit(highest: bool, dtype: Any) -> Expr:
     if not dtypes.is_float(name := str(dtype)):
         return intrinsics.highest(name) if highest else intrinsics.lowest(name)
-    most = float(ml_dtypes.finfo(name).max)  # type: ignore[no-untyped-call]
+    make = np.dtype(name).type
+    most = float(np.nextafter(make(np.inf), make(0)))
     return Const(most if highest else -most, name)
 
 

@@ -20,6 +20,8 @@ def parse(dtype: str) -> tuple[str, int]:
     name, vector, count = dtype.partition("x")
     if name not in SCALARS or (vector and not (count.isdecimal() and int(count) > 1)):
         raise ProgramError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(SCALARS)}")
+    if name == "bfloat16":  # NumPy learns this name from a package that is slow to import
+        import ml_dtypes  # noqa: F401
     return name, int(count or 1)
 
 

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from tilewright.errors import ProgramError
@@ -146,7 +145,7 @@ class Const(Expr):
     def __new__(cls, value: float, dtype: str = INDEX) -> Const:
         if dtype in dtypes.FLOATS:
             with np.errstate(over="ignore"):
-                value = float(np.dtype(dtype).type(value))
+                value = float(np.dtype(dtypes.scalar(dtype)).type(value))
             key: tuple[object, ...] = (dtype, value.hex())  # Python equates 0.0 with -0.0
         else:
             if dtype == BOOL:
@@ -176,8 +175,9 @@ class Binary(Expr):
 
     `+ - *` wrap on integers, and `/` is for floats. `//` and `%` round down; `truncdiv` and
     `truncmod` round toward zero. Integer division by zero stops the program. `min` and `max`
-    pass on a NaN. `and` and `or` evaluate `b` only if it decides. `& | ^` work on bits. `<<` and
-    `>>` by a negative count, or by the width or more, shift every bit out.
+    pass on a NaN. A zero from a float `min`, `max` or `%` may have either sign. `and` and `or`
+    evaluate `b` only if it decides. `& | ^` work on bits. `<<` and `>>` by a negative count, or by
+    the width or more, shift every bit out.
     """
 
     __slots__ = ("op", "a", "b")
