@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.expr import TRUE, ZERO, Address, Binary, Buffer, Expr, Load, Select, Var, negate
 from tilewright.tir.facts import is_index
 from tilewright.tir.linear import Linear, constant
-from tilewright.tir.stmt import Block, For, If, Let, Region, Stmt, Store
+from tilewright.tir.stmt import AxisKind, Block, For, If, Let, Region, Seq, Stmt, Store, While
 from tilewright.tir.visit import children, expressions, substitute
 
 
@@ -24,79 +25,117 @@ class Access:
     loops: tuple[For, ...]  # those around it, outermost first
     conditions: tuple[Expr, ...]  # it happens only where all of these hold
     block: Block | None  # the innermost one around it
+    stmt: Stmt  # the statement that makes it
+    zeros: tuple[Expr, ...] = ()  # in an init: it also happens only where all of these are 0
 
-
-@dataclass(slots=True)
-class _Place:
-    loops: tuple[For, ...]
-    conditions: tuple[Expr, ...]
-    block: Block | None
-    values: dict[Var, Expr]
-
-    def resolve(self, expr: Expr) -> Expr:
-        return expr if expr.vars.isdisjoint(self.values) else substitute(expr, self.values)
-
-    def under(self, condition: Expr) -> "_Place":
-        if condition is TRUE:
-            return self
-        return _Place(
-            self.loops, (*self.conditions, self.resolve(condition)), self.block, self.values
-        )
-
-    def access(self, buffer: Buffer, indices: Sequence[Expr] | None, writes: bool) -> Access:
-        cell = None if indices is None else tuple(map(self.resolve, indices))
-        return Access(buffer, cell, writes, self.loops, self.conditions, self.block)
+    def inside(self, analyzer: Analyzer) -> Analyzer:
+        """What is known where the access happens, given what is known outside its loops."""
+        analyzer = analyzer.bind_all((loop.var, loop.extent) for loop in self.loops)
+        for condition in self.conditions:
+            analyzer = analyzer.assume(condition)
+        return analyzer
 
 
 def accesses(stmt: Stmt, buffer: Buffer | None = None) -> list[Access]:
     """The loads and stores of `stmt` in program order: those of `buffer`, if one is given."""
     found: list[Access] = []
 
-    def read(expr: Expr, place: _Place, seen: set[Expr]) -> None:
+    def visit(stmt: Stmt, loops: tuple[For, ...], conditions: tuple[Expr, ...]) -> None:
+        if isinstance(stmt, Block | Let | Store):
+            found.extend(
+                Access(
+                    a.buffer, a.indices, a.writes, loops + a.loops, conditions + a.conditions,
+                    a.block, a.stmt, a.zeros,
+                )
+                for a in _resolved_accesses(stmt, buffer)
+            )  # fmt: skip
+            return
+        if not isinstance(stmt, Seq):
+            found.extend(_loads(stmt, buffer, loops, conditions))
+        if isinstance(stmt, If | While):
+            visit(stmt.body, loops, (*conditions, stmt.condition))
+            if isinstance(stmt, If) and stmt.otherwise:
+                visit(stmt.otherwise, loops, (*conditions, negate(stmt.condition)))
+            return
+        inner = (*loops, stmt) if isinstance(stmt, For) else loops
+        for child in children(stmt):
+            visit(child, inner, conditions)
+
+    visit(stmt, (), ())
+    return found
+
+
+@lru_cache(maxsize=512)  # a schedule step leaves most blocks as they were
+def _resolved_accesses(stmt: Block | Let | Store, buffer: Buffer | None) -> list[Access]:
+    found = _loads(stmt, buffer, (), ())
+    if isinstance(stmt, Store):
+        if buffer in (None, stmt.buffer):
+            found.append(Access(stmt.buffer, stmt.indices, True, (), (), None, stmt))
+        return found
+    if isinstance(stmt, Let):
+        return found + _seen_outside(accesses(stmt.body, buffer), {stmt.var: stmt.value})
+    guard = () if stmt.predicate is TRUE else (stmt.predicate,)
+    zeros = tuple(axis.value for axis in stmt.axes if axis.kind is AxisKind.REDUCE)
+    values = {axis.var: axis.value for axis in stmt.axes}
+    for part, first in ((stmt.init, zeros), (stmt.body, ())):
+        for access in _seen_outside(accesses(part, buffer), values) if part else ():
+            access.conditions, access.zeros = guard + access.conditions, first + access.zeros
+            access.block = access.block or stmt
+            found.append(access)
+    return found
+
+
+def _seen_outside(fresh: list[Access], values: Mapping[Var, Expr]) -> list[Access]:
+    """Replace variables by their values, in accesses that nobody else holds yet."""
+
+    def resolve(expr: Expr) -> Expr:
+        if (value := done.get(expr)) is None:
+            value = done[expr] = substitute(expr, values)
+        return value
+
+    done: dict[Expr, Expr] = dict(values.items())
+    for access in fresh:
+        access.indices = access.indices and tuple(map(resolve, access.indices))
+        access.conditions = tuple(map(resolve, access.conditions))
+        access.zeros = tuple(map(resolve, access.zeros))
+        access.loops = tuple(
+            replace(loop, extent=resolve(loop.extent)) if loop.extent.vars else loop
+            for loop in access.loops
+        )
+    return fresh
+
+
+def _loads(
+    stmt: Stmt, buffer: Buffer | None, loops: tuple[For, ...], conditions: tuple[Expr, ...]
+) -> list[Access]:
+    """The accesses made by the expressions of `stmt` itself."""
+    found: list[Access] = []
+
+    def read(expr: Expr, guards: tuple[Expr, ...], seen: set[Expr]) -> None:
         if expr in seen or not (buffer in expr.buffers if buffer else expr.buffers):
             return
         seen.add(expr)
         if isinstance(expr, Select):
             condition, then, otherwise = expr.operands
-            read(condition, place, seen)
-            read(then, place.under(condition), set(seen))
-            read(otherwise, place.under(negate(condition)), set(seen))
-            return
-        for operand in expr.operands:
-            read(operand, place, seen)
+            read(condition, guards, seen)
+            read(then, (*guards, condition), set(seen))
+            read(otherwise, (*guards, negate(condition)), set(seen))
+        elif isinstance(expr, Binary) and expr.op in ("and", "or"):
+            read(expr.a, guards, seen)
+            read(expr.b, (*guards, expr.a if expr.op == "and" else negate(expr.a)), set(seen))
+        else:
+            for operand in expr.operands:
+                read(operand, guards, seen)
         if isinstance(expr, Load) and buffer in (None, expr.buffer):
-            found.append(place.access(expr.buffer, expr.indices, writes=False))
+            found.append(Access(expr.buffer, expr.indices, False, loops, guards, None, stmt))
         elif isinstance(expr, Address) and buffer in (None, expr.buffer):
-            found.append(place.access(expr.buffer, None, writes=False))
-            if expr.writable:
-                found.append(place.access(expr.buffer, None, writes=True))
+            for writes in (False, True) if expr.writable else (False,):
+                found.append(Access(expr.buffer, None, writes, loops, guards, None, stmt))
 
-    def visit(stmt: Stmt, place: _Place) -> None:
-        seen: set[Expr] = set()
-        for expr in expressions(stmt):
-            if expr.buffers:
-                read(expr, place, seen)
-        if isinstance(stmt, For):
-            extent = place.resolve(stmt.extent)
-            loop = stmt if extent is stmt.extent else replace(stmt, extent=extent)
-            place = _Place((*place.loops, loop), place.conditions, place.block, place.values)
-        elif isinstance(stmt, Store):
-            if buffer in (None, stmt.buffer):
-                found.append(place.access(stmt.buffer, stmt.indices, writes=True))
-        elif isinstance(stmt, Block):
-            values = {axis.var: place.resolve(axis.value) for axis in stmt.axes}
-            place = replace(place.under(stmt.predicate), block=stmt, values=place.values | values)
-        elif isinstance(stmt, Let):
-            place = replace(place, values=place.values | {stmt.var: place.resolve(stmt.value)})
-        elif isinstance(stmt, If):
-            visit(stmt.body, place.under(stmt.condition))
-            if stmt.otherwise:
-                visit(stmt.otherwise, place.under(negate(stmt.condition)))
-            return
-        for child in children(stmt):
-            visit(child, place)
-
-    visit(stmt, _Place((), (), None, {}))
+    seen: set[Expr] = set()
+    for expr in expressions(stmt):
+        if expr.buffers:
+            read(expr, conditions, seen)
     return found
 
 
@@ -147,7 +186,7 @@ def bounding_box(touches: Sequence[Access], analyzer: Analyzer) -> Region:
     spans = [list(_spans(access, analyzer)) for access in touches]
     starts, extents = [], []
     for whole, along in zip(buffer.shape, zip(*spans, strict=True), strict=True):
-        union = _union(along, analyzer)
+        union = union_of_spans(along, analyzer)
         starts.append(union[0].expr() if union else ZERO)
         extents.append((union[1] - union[0] + 1).expr() if union else whole)
     return Region(buffer, tuple(starts), tuple(extents))
@@ -160,7 +199,8 @@ def _spans(access: Access, analyzer: Analyzer) -> Iterator[Span | None]:
         yield span(access.indices[axis], loops, inside) if access.indices else None
 
 
-def _union(spans: Sequence[Span | None], analyzer: Analyzer) -> Span | None:
+def union_of_spans(spans: Sequence[Span | None], analyzer: Analyzer) -> Span | None:
+    """One span that holds all of these, unless one of them is unknown."""
     known = [ends for ends in spans if ends]
     if len(known) < len(spans):
         return None

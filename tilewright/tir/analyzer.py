@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
 
 from tilewright.tir.division import divide, recombine
@@ -18,7 +19,8 @@ from tilewright.tir.expr import (
     negate,
 )
 from tilewright.tir.expr import select as choose
-from tilewright.tir.facts import Facts, is_index
+from tilewright.tir.facts import Facts, is_index, slack
+from tilewright.tir.intrinsics import conjuncts
 from tilewright.tir.linear import Linear, constant, linear, sort_key
 from tilewright.tir.stmt import PrimFunc
 from tilewright.tir.visit import map_operands
@@ -51,6 +53,20 @@ class Analyzer(Facts):
     def equal(self, a: Expr, b: Expr) -> bool:
         """Whether two indices can be proved equal."""
         return a is b or self.proves(binary("==", a, b))
+
+    def undecided(self, conditions: Iterable[Expr]) -> list[Expr]:
+        """The conjuncts that may fail. Unlike `simplify`, this keeps every term of an inequality,
+        so that the guard of a split still shows the index that it bounds."""
+        kept: dict[Expr, None] = {}
+        for part in (part for condition in conditions for part in conjuncts(condition)):
+            if slack(part) is None:
+                kept.update(dict.fromkeys(conjuncts(self.simplify(part))))
+                continue
+            assert isinstance(part, Binary)
+            room = self.form(Binary("-", part.b, part.a)) - int(part.op == "<")
+            if not self.nonnegative(room):
+                kept[at_least_zero(room)] = None
+        return list(kept)
 
     def form(self, index: Expr) -> Linear:
         """An index as a sum of simplified atoms."""
@@ -119,10 +135,7 @@ class Analyzer(Facts):
             if high - low < g and low // g == high // g:
                 room = y + int(low // g)
                 break
-        larger, smaller = _sides(room)
-        if smaller.terms:
-            return binary("<", smaller.expr(), (larger + room.const + 1).expr())
-        return binary("<=", Const(-room.const), larger.expr())
+        return at_least_zero(room)
 
     def _equality(self, difference: Linear) -> Expr:
         """The condition `difference == 0`."""
@@ -137,6 +150,14 @@ class Analyzer(Facts):
             difference = -difference
         left, right = _sides(difference)
         return binary("==", left.expr(), (right - difference.const).expr())
+
+
+def at_least_zero(room: Linear) -> Expr:
+    """The condition `room >= 0`, with no negative term on either side."""
+    larger, smaller = _sides(room)
+    if smaller.terms:
+        return binary("<", smaller.expr(), (larger + room.const + 1).expr())
+    return binary("<=", Const(-room.const), larger.expr())
 
 
 def _sides(form: Linear) -> tuple[Linear, Linear]:

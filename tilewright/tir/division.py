@@ -79,7 +79,7 @@ def common_factor(facts: Facts, x: Linear, d: Linear) -> Division | None:
     for g in sorted({math.gcd(c, d.const) for c in x.terms.values()} - {1}, reverse=True):
         y = Linear({atom: c // g for atom, c in x.terms.items() if c % g == 0})
         r = x.plus(y, -g)
-        low, high = facts.bounds(r)
+        low, high = facts.tight_bounds(r)
         if high - low < g and (carry := int(low // g)) == high // g:
             quotient, remainder = divide(facts, y + carry, constant(d.const // g))
             return quotient, remainder * g + r - carry * g

@@ -106,6 +106,21 @@ class Facts:
             high += coefficient * most
         return low, high
 
+    def tight_bounds(self, form: Linear) -> Bounds:
+        """Like `bounds`, but also using facts about parts of the sum, as a split's guard is."""
+        if not self._known or len(form.terms) < 2:
+            return self.bounds(form)
+        return -self._greatest(-form), self._greatest(form)
+
+    def _greatest(self, form: Linear) -> float:
+        best = self.bounds(form)[1]
+        for fact in self._known if len(form.terms) > 1 else ():
+            atom, weight = next(iter(fact.terms.items()))
+            scale = -form.terms.get(atom, 0) // weight
+            if scale > 0 and all(form.terms.get(a) == -c * scale for a, c in fact.terms.items()):
+                best = min(best, self._greatest(form.plus(fact, scale)))
+        return best
+
     def _bounds_of_atom(self, atom: Expr) -> Bounds:
         if (found := self._ranges.get(atom) or self._atom_bounds.get(atom)) is None:
             found = self._atom_bounds[atom] = self._derive_bounds(atom)
@@ -120,7 +135,9 @@ class Facts:
             return min(a, c), max(b, d)
         if not isinstance(atom, Binary):
             return UNBOUNDED
-        (a, b), (c, d) = (self.bounds(x) if is_index(x) else UNBOUNDED for x in atom.operands)
+        (a, b), (c, d) = (
+            self.tight_bounds(linear(x)) if is_index(x) else UNBOUNDED for x in atom.operands
+        )
         match atom.op:
             case "*":
                 corners = [x * y if x and y else 0 for x in (a, b) for y in (c, d)]
@@ -143,6 +160,8 @@ class Facts:
             return True
         if high < 0 or depth == 0:
             return False
+        if depth == PROOF_DEPTH and self._known and self._greatest(-form) <= 0:
+            return True
         for atom, coefficient in form.terms.items():
             if isinstance(atom, Binary) and atom.op == ("min" if coefficient > 0 else "max"):
                 rest = form.plus(Linear({atom: coefficient}), -1)

@@ -1,0 +1,227 @@
+"""Running a consumer right after each tile of its producer, on the cells that the tile wrote."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from tilewright.schedule.moves import (
+    is_fresh,
+    siblings,
+)
+from tilewright.schedule.refusal import Refusal
+from tilewright.schedule.site import Site, find_allocation, find_block
+from tilewright.schedule.stages import (
+    Stage,
+    as_stage,
+    constraints,
+    in_domain,
+    may_stop,
+    other_user,
+    require_final_inputs,
+    unbound,
+    with_axes,
+)
+from tilewright.tir.access import Access, accesses
+from tilewright.tir.analyzer import Analyzer
+from tilewright.tir.dependence import (
+    Overlaps,
+    buffers_within,
+    covers,
+    runs_first,
+    self_contained,
+    written_cells,
+)
+from tilewright.tir.expr import Binary, Buffer, Const, Expr, Var, binary
+from tilewright.tir.footprint import Footprint, footprint
+from tilewright.tir.intrinsics import ceildiv
+from tilewright.tir.linear import Linear
+from tilewright.tir.solve import solve, solved_vars
+from tilewright.tir.stmt import PrimFunc, Stmt, seq
+from tilewright.tir.visit import substitute, walk
+
+
+def pulled(stage: Stage, tile: Site[Stmt], place: Callable[[Footprint], PrimFunc]) -> PrimFunc:
+    """Run the stage right after each run of `tile`, on the cells that the run wrote.
+
+    `place` builds the function from the instances to run.
+    """
+    block = stage.block
+    around, passed = siblings(tile, stage.site)
+    shared = other_user(passed[-1], block, stage.outputs)
+    late = other_user(passed[-1], block, [*stage.inputs, *stage.outputs], writing=True)
+    if shared and not (stage.repeatable and self_contained(passed[-1], shared, around.analyzer())):
+        late = shared
+    if buffer := late or other_user(seq(passed[:-1]), block, stage.outputs):
+        raise Refusal(
+            "{block} would move ahead of another block that uses {buffer}",
+            hint="move that block first",
+            block=block,
+            buffer=buffer,
+        )
+    if not stage.reduces_within(around.depth):
+        raise cannot_repeat(stage, tile.path[-2])
+    refusals = []
+    for buffer in stage.inputs:
+        for write in reversed(accesses(tile.node, buffer)):
+            if write.writes and not write.zeros:
+                try:
+                    return _following(stage, tile, write, place)
+                except Refusal as refusal:
+                    refusals.append(refusal)
+    raise refusals[0] if refusals else cannot_repeat(stage, tile.path[-2])
+
+
+def _following(
+    stage: Stage, tile: Site[Stmt], write: Access, place: Callable[[Footprint], PrimFunc]
+) -> PrimFunc:
+    """Let one store in `tile` decide which instances run after it."""
+    block, buffer = stage.block, write.buffer
+    around, passed = siblings(tile, stage.site)
+    outside, analyzer = around.analyzer(), tile.analyzer()
+    found = accesses(seq(passed), buffer)
+    main = next(a for a in found if a.writes and a.stmt is write.stmt)
+    own, inside_tile = set(walk(block)), set(walk(tile.node))
+    others = [
+        a for a in found if a.writes and a is not main and not (a.zeros and a.block is main.block)
+    ]
+    cells = written_cells(write, 0, analyzer)
+    if (
+        cells is None
+        or any(a.stmt not in inside_tile and found.index(a) > found.index(main) for a in others)
+        or not all(covers(main, other, outside) for other in others)
+        or not _reaches_all(stage, around, main, [a for a in found if a.stmt in own])
+    ):
+        raise Refusal(
+            "the iterations of {loop} may not write every cell of {buffer} that {block} needs last",
+            hint="move the other writers of {buffer} first, or choose an outer loop",
+            block=block,
+            buffer=buffer,
+            loop=tile.path[-2],
+        )
+    func = place(readers_of(stage, around.depth, buffer, cells, analyzer))
+    moved = as_stage(find_block(func, block.name))
+    loops = [loop.var for loop in tile.controls(around.depth)[0]]
+    # A block that only overwrites may run early and again: its last run sees the finished cell.
+    if not (stage.repeatable and moved.reduces_within(moved.site.own_nest().depth)) or may_stop(
+        block
+    ):
+        overlaps = Overlaps(outside)
+        finished = all(
+            overlaps.same_iteration(main, a, loops)
+            for a in (main, *others)
+            if a.stmt in inside_tile
+        )
+        if not (finished and stage.runs_once(around.depth) and _runs_in_order(moved, loops)):
+            raise cannot_repeat(stage, tile.path[-2])
+    if rest := [b for b in stage.inputs if b is not buffer and b in buffers_within(seq(passed))[1]]:
+        top = _outermost(moved.site, loops)
+        require_final_inputs(top, [top.node, *passed[1:-1]], moved.block, rest)
+    return func
+
+
+def _outermost(site: Site[Stmt], loops: Sequence[Var]) -> Site[Stmt]:
+    """The first of `loops` around a statement, or else the sequence that it is in."""
+    around = (loop for loop in site.loops() if loop.node.var in set(loops))
+    return next(around, site.ancestor(site.own_nest().depth - 1))
+
+
+def _reaches_all(stage: Stage, around: Site[Stmt], write: Access, reads: Sequence[Access]) -> bool:
+    """Whether every instance of the stage reads a cell that `write` writes at some time."""
+    inner = accesses(unbound(stage.block), write.buffer)
+    allocation = find_allocation(around.func, write.buffer)
+    if (
+        allocation
+        and is_fresh(around, write.buffer)
+        and any(not (read.conditions or read.loops or read.zeros) for read in inner)
+        and not other_user(allocation.node.body, around.node, [write.buffer], writing=True)
+    ):
+        return True  # or the program would have read a cell that nothing wrote
+    return any(
+        covers(
+            write,
+            replace(read, conditions=read.conditions[: -len(local.conditions) or None]),
+            around.analyzer(),
+        )
+        for read, local in zip(reads, inner, strict=True)
+        if not local.loops
+    )
+
+
+def _runs_in_order(stage: Stage, loops: Sequence[Var]) -> bool:
+    """Whether each instance runs once under `loops`, and each reduction starts with its init."""
+    top = _outermost(stage.site, loops)
+    if not stage.runs_once(top.depth):
+        return False
+    if stage.reduces_within(top.depth) and stage.reduction_depth() >= stage.site.own_nest().depth:
+        return True
+    overlaps = Overlaps(top.analyzer())
+    inner = [loop.var for loop in stage.site.controls(top.depth)[0]]
+    writes = [a for b in stage.outputs for a in accesses(top.node, b) if a.writes]
+    return stage.accumulates() and all(
+        runs_first(init, update, inner, overlaps)
+        for init in writes
+        for update in writes
+        if init.zeros and not update.zeros and init.buffer is update.buffer
+    )
+
+
+def readers_of(
+    stage: Stage, depth: int, buffer: Buffer, cells: Footprint, analyzer: Analyzer
+) -> Footprint:
+    """Of the instances that run in the statement at `depth`, those that read from `cells`."""
+    block = stage.block
+    axes = {axis.var: axis.extent for axis in block.axes}
+    reads = accesses(unbound(block), buffer)
+    cut = [at for at, n in enumerate(buffer.shape) if not cells.spans(at, n, analyzer)]
+    patterns = {read.indices and tuple(read.indices[at] for at in cut) for read in reads}
+    pattern = next(iter(patterns))
+    local = {loop.var for read in reads for loop in read.loops}
+    if pattern is None or len(patterns) > 1 or any(e.buffers or e.vars & local for e in pattern):
+        raise Refusal(
+            "one instance of {block} may read cells of {buffer} that different iterations write",
+            hint="choose an outer loop, or compute_at the producer instead",
+            block=block,
+            buffer=buffer,
+        )
+    cell = [cells.indices[at] for at in cut]
+    whole = {index for at, index in enumerate(cells.indices) if at not in cut}
+    loops = {var: extent for var, extent in cells.loops.items() if var not in whole}
+    left = with_axes(analyzer, block)
+    known = solve(zip(pattern, cell, strict=True), axes, left, cells.inside(analyzer)) or {}
+    values = solved_vars(known, axes, left)
+    for var, extent in axes.items():
+        if var not in values:
+            free = Var(var.name)
+            loops[free], values[var] = _remaining(var, extent, free, known)
+    point = [values[var] for var in axes]
+    if (limits := constraints(stage.instances(depth), point)) is None:
+        raise Refusal(
+            "the instances of {block} do not fill a box, so they cannot be shared out again",
+            hint="move the block before changing its own loops",
+            block=block,
+        )
+    matches = [binary("==", substitute(p, values), at) for p, at in zip(pattern, cell, strict=True)]
+    written = Footprint(loops, (), cells.conditions).inside(analyzer)
+    conditions = written.undecided([*matches, *in_domain(block, point), *limits])
+    return footprint(loops, point, [*cells.conditions, *conditions], analyzer)
+
+
+def _remaining(
+    var: Var, extent: Expr, free: Var, known: Mapping[Expr, Linear]
+) -> tuple[Expr, Expr]:
+    """For an axis that the cell does not fix: the extent of `free`, and the axis in terms of it."""
+    for atom, value in known.items():
+        match atom:
+            case Binary("//", source, Const() as size) if source is var and size.value > 0:
+                return size, value.expr() * size + free
+            case Binary("%", source, Const() as size) if source is var and size.value > 0:
+                return ceildiv(extent, size), free * size + value.expr()
+    return extent, free
+
+
+def cannot_repeat(stage: Stage, loop: Stmt) -> Refusal:
+    return Refusal(
+        "under {loop}, {block} could run twice for one cell, out of order, or on unfinished values",
+        hint="choose a loop outside the producer's reduction and any overlapping tiles",
+        block=stage.block,
+        loop=loop,
+    )

@@ -1,0 +1,145 @@
+"""Changing where a buffer keeps its cells."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.errors import ArgumentError, ProgramError
+from tilewright.schedule.handles import BlockRV
+from tilewright.schedule.nests import over, spatial_block
+from tilewright.schedule.primitives.lookup import BufferRef, operand, operand_place
+from tilewright.schedule.refusal import Refusal
+from tilewright.schedule.site import Site, find_allocation, pack, unpack, unused_name
+from tilewright.schedule.state import State, primitive
+from tilewright.tir.access import accesses
+from tilewright.tir.dependence import buffers_used
+from tilewright.tir.expr import Buffer, Const, Expr, Var, cast, negate
+from tilewright.tir.footprint import Footprint
+from tilewright.tir.index_map import IndexMap
+from tilewright.tir.intrinsics import all_of
+from tilewright.tir.stmt import Allocate, Block, PrimFunc, Stmt, Store
+from tilewright.tir.visit import redirect, substitute
+
+IndexMapLike = IndexMap | Callable[..., Any]
+
+
+def resolve_map(
+    sch: State, index_map: IndexMapLike, shape: Sequence[Expr]
+) -> tuple[IndexMap, tuple[Expr, ...]]:
+    """A one-to-one map over `shape`, which the trace can hold, and the shape that it leads to."""
+    try:
+        if not isinstance(index_map, IndexMap):
+            index_map = IndexMap.from_func(index_map, ndim=len(shape))
+        free = {var for output in index_map.outputs for var in output.vars if var in sch.targets}
+        sampled = {var: Const(sch.integer(var, "a size")) for var in free}
+        outputs = tuple(substitute(output, sampled) for output in index_map.outputs)
+        index_map = IndexMap.from_json(IndexMap(index_map.inputs, outputs).as_json())
+        mapped = index_map.map_shape(shape)
+    except (ArgumentError, ProgramError, TypeError) as error:
+        raise Refusal(
+            "{error}",
+            hint="write a function of {rank} indices, such as lambda i, j: (j // 8, i, j % 8)",
+            error=error,
+            rank=len(shape),
+        ) from None
+    sch.record(index_map=index_map)
+    return index_map, mapped
+
+
+def require_one_to_one(index_map: IndexMap, shape: Sequence[Expr], block: Block) -> None:
+    if not index_map.is_one_to_one(shape):
+        raise Refusal(
+            "the index map {outputs} may send two points to one",
+            hint="keep every part of each index, as in (i // 8, i % 8)",
+            outputs=index_map.outputs,
+            block=block,
+        )
+
+
+def with_buffer(
+    func: PrimFunc,
+    old: Buffer,
+    new: Buffer,
+    reindex: Callable[[tuple[Expr, ...]], Sequence[Expr]] = lambda indices: indices,
+) -> PrimFunc:
+    """The function with `new` declared and used in place of `old`."""
+    if site := find_allocation(func, old):
+        return site.replaced(Allocate(new, redirect(site.node.body, old, new, reindex)))
+    params = tuple(new if param is old else param for param in func.params)
+    return replace(func, params=params, body=redirect(func.body, old, new, reindex))
+
+
+@primitive
+def transform_layout(
+    sch: State,
+    block: BlockRV | str,
+    buffer: BufferRef,
+    index_map: IndexMapLike,
+    pad_value: float | Expr | Callable[..., Any] | None = None,
+    assume_injective_transform: bool = False,
+) -> None:
+    """Store a buffer's cells elsewhere, and change every access to match.
+
+        B[k, n], of shape (64, 100)   ->   B[n // 48, k, n % 48], of shape (3, 64, 48)
+
+    `buffer` is `("read", index)`, `("write", index)` or a name. The map must be provably one to
+    one, whatever `assume_injective_transform` says, but need not fill the new shape. A parameter
+    changes its shape too; `parameter_layouts` then has the map, whose `pack` lays an array out. The
+    function writes `pad_value`, a constant, into the padding of a parameter that it writes.
+    """
+    site = sch.block(block)
+    sch.record(buffer=(place := operand_place(site.node, buffer)))
+    old = operand(sch, site.node, *place)
+    layout, shape = resolve_map(sch, index_map, old.shape)
+    require_one_to_one(layout, old.shape, site.node)
+    new = Buffer(old.name, shape, old.dtype, old.scope)
+    if any(access.indices is None for access in accesses(sch.func.body, old)):
+        raise Refusal(
+            "a call is given the address of {buffer}, and relies on its layout",
+            hint="transform the layout before tensorize",
+            buffer=old,
+        )
+    func = with_buffer(sch.func, old, new, layout.map_indices)
+    if lost := set(sch.func.sizes) - set(func.sizes):
+        raise Refusal(
+            "no parameter's shape would give the size {size} any more",
+            hint="leave that axis of {buffer} whole, or transform a cache of it",
+            size=min(var.name for var in lost),
+            buffer=old,
+        )
+    if pad_value is not None:
+        layout = replace(layout, pad_value=_constant(sch, pad_value, len(shape)))
+        sch.record(pad_value=layout.pad_value)
+    if new in func.buffers:
+        key = (sch.working, next(at for at, param in enumerate(func.params) if param is new))
+        sch.layouts = {**sch.layouts, key: (*sch.layouts.get(key, ()), layout)}
+        if layout.pad_value is not None and new in buffers_used(func.body)[1]:
+            func = _with_padding_filled(func, new, layout.inverse(old.shape), layout.pad_value)
+    sch.commit(func)
+
+
+def _constant(sch: State, pad_value: Any, rank: int) -> float:
+    value = sch.value(
+        pad_value(*(Var("i") for _ in range(rank))) if callable(pad_value) else pad_value
+    )
+    if not isinstance(value, numbers.Real):
+        raise Refusal("the padding cannot hold {value}", hint="pass a number", value=repr(value))
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def _with_padding_filled(
+    func: PrimFunc, buffer: Buffer, inverse: tuple[IndexMap, list[Expr]], value: float
+) -> PrimFunc:
+    back, is_data = inverse
+    if not is_data:
+        return func
+    name = unused_name(func, f"{buffer.name}_padding")
+    filler = cast(value, buffer.dtype)
+    fill = spatial_block(name, buffer.shape, lambda cell: Store(buffer, (*cell,), filler))
+    loops = dict(zip(back.inputs, buffer.shape, strict=True))
+    nest = over(Footprint(loops, back.inputs, (negate(all_of(is_data)),)), fill, unit_loops=True)
+    top = Site[Stmt](func, (func.body,))
+    top = top.child(top.node.body) if isinstance(top.node, Block) else top
+    buffers, stmts = unpack(top.node)
+    return top.replaced(pack(buffers, [*stmts, nest]))

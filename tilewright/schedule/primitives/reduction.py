@@ -1,0 +1,240 @@
+"""Taking reductions apart."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.schedule.allocation import hoisted, settled
+from tilewright.schedule.handles import BlockRV, LoopRV
+from tilewright.schedule.moves import stranded
+from tilewright.schedule.nests import copied, wrapped
+from tilewright.schedule.refusal import Refusal
+from tilewright.schedule.site import Site, blocks_under, find_block, find_loop, unused_name
+from tilewright.schedule.stages import Stage, as_stage, other_user
+from tilewright.schedule.state import State, primitive
+from tilewright.tir.dependence import accumulation, buffers_used, self_contained
+from tilewright.tir.expr import ONE, ZERO, Buffer, Const, Expr, Var, binary
+from tilewright.tir.footprint import only_bounds_above
+from tilewright.tir.intrinsics import all_of, conjuncts, highest, lowest, maximum
+from tilewright.tir.stmt import Axis, AxisKind, Block, For, Stmt, Store, seq
+from tilewright.tir.visit import substitute
+
+
+@primitive
+def decompose_reduction(sch: State, block: BlockRV | str, loop: LoopRV) -> BlockRV:
+    """Move a block's init into a block of its own, just before `loop`. Returns the new block.
+
+        for i, k in grid(m, n):                 for i in range(m): C[i] = 0
+            init: C[i] = 0                 ->   for i, k in grid(m, n): C[i] += A[i, k]
+            C[i] += A[i, k]
+
+    No reduction loop may be outside `loop`. The blocks are named with `_init` and `_update`.
+    """
+    stage, target = as_stage(sch.block(block)), sch.loop(loop)
+    old, init = stage.block, stage.block.init
+    if init is None:
+        raise Refusal("{block} has no init", hint="choose a reduction that has one", block=old)
+    if not target.encloses(stage.site) or target.scope_depth != stage.site.scope_depth:
+        raise Refusal(
+            "{loop} is not one of the loops of {block}",
+            hint="pick one from get_loops",
+            loop=target.node,
+            block=old,
+        )
+    loops, conditions = stage.site.controls(target.depth)
+    analyzer = target.analyzer()
+    reducing = {var for axis in stage.ordered_axes for var in axis.value.vars}
+    for outer in target.loops():
+        if outer.node.var in reducing and outer.node.extent is not ONE:
+            raise Refusal(
+                "{loop} is inside {outer}, along which {block} reduces, so sums would restart",
+                hint="choose {outer} or a loop outside it",
+                loop=target.node,
+                outer=outer.node,
+                block=old,
+            )
+    _require_init_can_lead(stage, target, init)
+
+    spatial = [axis for axis in old.axes if axis.kind is not AxisKind.REDUCE]
+    starts = [axis.value for axis in old.axes if axis.kind is AxisKind.REDUCE]
+    kept = {var for axis in spatial for var in axis.value.vars} & {loop.var for loop in loops}
+    if any(value.vars & kept for value in starts):  # a reduction loop is fused with a spatial one
+        kept |= reducing
+    values: dict[Var, Expr] = {loop.var: ZERO for loop in loops}
+    nest = copied([loop for loop in loops if loop.var in kept], values, "_init")
+    guards = [*conditions, old.predicate, *(binary("==", value, 0) for value in starts)]
+    guards += [loop.extent > 0 for loop in loops if loop.var not in kept]
+    inside = analyzer.bind_all((loop.var, loop.extent) for loop in nest)
+    predicate = all_of(inside.undecided(substitute(guard, values) for guard in guards))
+    axes = [Axis(Var(a.var.name), a.extent, a.kind, substitute(a.value, values)) for a in spatial]
+    renamed = {a.var: ZERO for a in old.axes} | {
+        a.var: b.var for a, b in zip(spatial, axes, strict=True)
+    }
+    name, update = (unused_name(sch.func, f"{old.name}_{part}") for part in ("init", "update"))
+    first = Block(name, tuple(axes), substitute(init, renamed), None, predicate, old.annotations)
+
+    left_behind = [b for b in stranded(stage, target.depth) if b in stage.outputs]
+    func = find_block(hoisted(sch.func, left_behind), old.name).replaced(
+        replace(old, name=update, init=None, reads=None, writes=None)
+    )
+    target = find_loop(func, target.node.var)
+    sch.rename_block(old.name, update)
+    func = target.replaced(seq([wrapped(nest, first), target.node]))
+    sch.commit(settled(func, left_behind), suspects=left_behind)
+    return sch.block_handle(name)
+
+
+def _require_init_can_lead(stage: Stage, target: Site[For], init: Stmt) -> None:
+    """Refuse unless every init may run before all else in `target`."""
+    loop, block = target.node, stage.block
+    changed = [
+        b
+        for b in buffers_used(init)[0]
+        if b not in stage.outputs and other_user(loop, block, [b], True)
+    ]
+    shared = other_user(loop, block, stage.outputs)
+    if (
+        changed
+        or other_user(loop, block, stage.outputs, writing=True)
+        or not (stage.starts_at_origin() and stage.runs_once(target.depth))
+        or any(axis.kind in (AxisKind.SCAN, AxisKind.OPAQUE) for axis in block.axes)
+        or (shared and not all(self_contained(loop, b, target.analyzer()) for b in stage.outputs))
+    ):
+        raise Refusal(
+            "within {loop}, the init of {block} runs twice for a cell, or depends on other blocks",
+            hint="choose an inner loop",
+            loop=loop,
+            block=block,
+        )
+
+
+def identity(op: str, dtype: str) -> Expr:
+    """The value that `op` ignores."""
+    if op in ("min", "max"):
+        return highest(dtype) if op == "min" else lowest(dtype)
+    return Const({"*": 1, "and": 1, "&": -1}.get(op, 0), dtype)
+
+
+@primitive
+def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
+    """Give each iteration of a reduction loop a partial result, which makes that loop spatial.
+
+        for j, k in grid(m, n):            for j, k in grid(m, n): S_rf[k] += A[j, k]
+            S[()] += A[j, k]          ->   for k in range(n): S[()] += S_rf[k]
+
+    The partial results get a new axis at position `factor_axis`. Returns the block that computes
+    them, which keeps the loops. Sums and products of floats are rounded in another order.
+    """
+    target = sch.loop(loop)
+    chosen = target.node.var
+    blocks = [
+        site
+        for site in blocks_under(target)
+        if any(a.kind is AxisKind.REDUCE and chosen in a.value.vars for a in site.node.axes)
+    ]
+    if len(blocks) != 1:
+        raise Refusal(
+            "{loop} is not the reduction loop of exactly one block",
+            hint="choose a loop that is bound to a reduce axis",
+            loop=target.node,
+        )
+    stage = as_stage(blocks[0])
+    old, store = stage.block, stage.block.body
+    top = stage.site.ancestor(min(stage.reduction_depth(), stage.site.own_nest().depth))
+    loops, conditions = stage.site.controls(top.depth)
+    conditions += conjuncts(old.predicate)
+    reducing = {var for axis in stage.ordered_axes for var in axis.value.vars}
+    others = [each for each in loops if each.var in reducing and each.var is not chosen]
+    op, term = _require_factorable(stage, top, [target.node, *others], conditions)
+    assert isinstance(store, Store)
+    place = sch.integer(factor_axis, "factor_axis")
+    if not -len(store.indices) - 1 <= place <= len(store.indices):
+        raise Refusal(
+            "factor_axis {place} is out of range for {buffer}",
+            hint="choose a position from 0 to {rank}",
+            place=place,
+            buffer=store.buffer,
+            rank=len(store.indices),
+        )
+    place %= len(store.indices) + 1
+
+    def with_part(cell: Sequence[Expr], part: Expr) -> tuple[Expr, ...]:
+        return (*cell[:place], part, *cell[place:])
+
+    shape = with_part(store.buffer.shape, top.analyzer().simplify(maximum(target.node.extent, 0)))
+    name = unused_name(sch.func, f"{old.name}_rf")
+    parts = Buffer(unused_name(sch.func, f"{store.buffer.name}_rf"), shape, store.buffer.dtype)
+    spatial = [axis for axis in old.axes if axis.kind is AxisKind.SPATIAL]
+
+    part = Axis(Var(f"v{chosen.name}"), target.node.extent, AxisKind.SPATIAL, chosen)
+    inner = [Axis(Var(f"v{o.var.name}"), o.extent, AxisKind.REDUCE, o.var) for o in others]
+    by_axis = {a.value: a.var for a in (part, *inner) if isinstance(a.value, Var)}
+    term = substitute(term, {a.var: substitute(a.value, by_axis) for a in stage.ordered_axes})
+    cell = with_part(store.indices, part.var)
+    body = Store(parts, cell, binary(op, parts[cell], term) if inner else term)
+    init = Store(parts, cell, identity(op, parts.dtype)) if inner else None
+    partial = Block(name, (part, *spatial, *inner), body, init, old.predicate, old.annotations)
+
+    values: dict[Var, Expr] = {other.var: ZERO for other in others}
+    nest = copied([each for each in loops if each not in others], values)
+    guards = [*conditions, *(other.extent > 0 for other in others)]
+    inside = top.analyzer().bind_all((each.var, each.extent) for each in nest)
+    predicate = all_of(inside.undecided(substitute(guard, values) for guard in guards))
+    total = Axis(Var(part.var.name), part.extent, AxisKind.REDUCE, values[chosen])
+    axes = [Axis(Var(a.var.name), a.extent, a.kind, substitute(a.value, values)) for a in spatial]
+    renamed = {a.var: ZERO for a in old.axes} | {
+        a.var: b.var for a, b in zip(spatial, axes, strict=True)
+    }
+    cell = tuple(substitute(index, renamed) for index in store.indices)
+    body = Store(
+        store.buffer, cell, binary(op, store.buffer[cell], parts[with_part(cell, total.var)])
+    )
+    start = old.init and substitute(old.init, renamed)
+    combined = Block(old.name, (total, *axes), body, start, predicate, old.annotations)
+
+    first = stage.site.rebuilt(top.depth, partial)
+    sch.commit(top.replaced(seq([first, wrapped(nest, combined)]), allocating=[parts]))
+    return sch.block_handle(name)
+
+
+def _require_factorable(
+    stage: Stage, top: Site[Stmt], reducing: Sequence[For], conditions: Sequence[Expr]
+) -> tuple[str, Expr]:
+    """The operator and the term of the block's accumulation."""
+    block, analyzer = stage.block, stage.site.analyzer()
+    if (step := accumulation(block.body)) is None or not isinstance(block.body, Store):
+        raise Refusal(
+            "{block} is not one store of the form `B[i] = B[i] op term`",
+            hint="write the reduction with +, *, min, max or a bitwise operator",
+            block=block,
+        )
+    variables = {loop.var for loop in reducing}
+    every = {loop.node.var for loop in stage.site.loops()}
+    spatial = [axis.value for axis in block.axes if axis.kind is AxisKind.SPATIAL]
+    ordered = {axis.var for axis in stage.ordered_axes}
+    if (
+        any(value.vars & variables for value in spatial)
+        or any(index.vars & ordered for index in block.body.indices)
+        or any(loop.extent.vars & every for loop in reducing)
+        or any(loop.extent.vars & variables for loop in stage.site.controls(top.depth)[0])
+        or not all(
+            only_bounds_above(c, loop.var, analyzer) for c in conditions for loop in reducing[1:]
+        )
+    ):
+        raise Refusal(
+            "the reduction loops of {block} are fused with spatial ones, or depend on other loops",
+            hint="rfactor before fusing",
+            block=block,
+        )
+    read_by_init = buffers_used(block.init)[0] if block.init else {}
+    if (
+        not (stage.reduces_within(top.depth) and stage.runs_once(top.depth))
+        or any(other_user(top.node, block, [b], writing=True) for b in read_by_init)
+        or any(axis.kind is not AxisKind.REDUCE for axis in stage.ordered_axes)
+        or len(stage.outputs) > 1
+    ):
+        raise Refusal(
+            "the reduction in {block} is repeated, or interleaved with blocks that it affects",
+            hint="rfactor before moving other blocks under its loops",
+            block=block,
+        )
+    return step

@@ -1,0 +1,113 @@
+"""`Schedule`: a function, and the steps that have been taken on it."""
+
+import copy
+from typing import Any
+
+from tilewright.schedule.handles import BlockRV, LoopRV
+from tilewright.schedule.primitives import (
+    cache,
+    consumers,
+    inline,
+    layout,
+    lookup,
+    loops,
+    marks,
+    producers,
+    reduction,
+    sampling,
+)
+from tilewright.schedule.state import Decide, State
+from tilewright.tir.expr import Expr
+from tilewright.tir.index_map import IndexMap
+from tilewright.tir.stmt import IRModule, PrimFunc
+
+
+class Schedule(State):
+    """Rewrites a program one step at a time. A step keeps the program's meaning, or raises
+    `ScheduleError` and changes nothing.
+
+    `seed` seeds the samplers. If `decide(options, weights)` is given, it picks the position of each
+    sampler's choice instead. `debug_mask`, `error_render_level` and `enable_check` are accepted so
+    that scripts port unchanged: every step is always checked, and every error is explained.
+    """
+
+    def __init__(
+        self,
+        mod: PrimFunc | IRModule,
+        seed: int | None = None,
+        decide: Decide | None = None,
+        *,
+        debug_mask: str | int = "none",
+        error_render_level: str = "detail",
+        enable_check: bool = True,
+    ) -> None:
+        super().__init__(mod, seed, decide)
+
+    @property
+    def mod(self) -> IRModule:
+        return IRModule(self.functions)
+
+    @property
+    def parameter_layouts(self) -> dict[int, list[IndexMap]]:
+        """By a parameter's position, the maps that `transform_layout` applied to it, in order."""
+        return {at: list(maps) for (name, at), maps in self.layouts.items() if name == self.working}
+
+    def get(self, handle: BlockRV | LoopRV | Expr) -> Any:
+        """The block or loop that a handle names now, or the value that a sampler chose."""
+        if not isinstance(handle, BlockRV | LoopRV):
+            return self.value(handle)
+        view = copy.copy(self)
+        view.working = self.targets.get(handle, (self.working,))[0]
+        return view.block_or_loop(handle).node
+
+    def seed(self, seed: int) -> None:
+        """Restart the samplers' random numbers."""
+        self.random.seed(seed)
+
+    def fork_seed(self) -> int:
+        """A seed for another schedule, drawn from this one's random numbers."""
+        return self.random.randrange(1, 2**31)
+
+    def show(self) -> None:
+        """Print the program, and the trace that led to it."""
+        self.mod.show()
+        self.trace.show()
+
+    work_on = lookup.work_on
+    get_block = get_sblock = lookup.get_block
+    get_loops = lookup.get_loops
+    get_child_blocks = lookup.get_child_blocks
+    get_producers = lookup.get_producers
+    get_consumers = lookup.get_consumers
+    get_output_blocks = lookup.get_output_blocks
+    enter_postproc = lookup.enter_postproc
+
+    sample_categorical = sampling.sample_categorical
+    sample_perfect_tile = sampling.sample_perfect_tile
+    sample_partitioned_tile = sampling.sample_partitioned_tile
+    sample_compute_location = sampling.sample_compute_location
+
+    split = loops.split
+    fuse = loops.fuse
+    reorder = loops.reorder
+    add_unit_loop = loops.add_unit_loop
+
+    parallel = marks.parallel
+    vectorize = marks.vectorize
+    unroll = marks.unroll
+    bind = marks.bind
+    annotate = marks.annotate
+    unannotate = marks.unannotate
+
+    compute_at = producers.compute_at
+    reverse_compute_at = consumers.reverse_compute_at
+    compute_inline = inline.compute_inline
+    reverse_compute_inline = inline.reverse_compute_inline
+
+    cache_read = cache.cache_read
+    cache_write = cache.cache_write
+
+    decompose_reduction = reduction.decompose_reduction
+    rfactor = reduction.rfactor
+
+    transform_layout = layout.transform_layout

@@ -1,0 +1,233 @@
+"""What a schedule holds between steps, and how a function becomes a step."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import numbers
+import random
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from tilewright.errors import ArgumentError
+from tilewright.schedule.handles import BlockRV, Handle, LoopRV
+from tilewright.schedule.refusal import Refusal
+from tilewright.schedule.site import Site, paths
+from tilewright.schedule.trace import PRIMITIVES, Step, Trace
+from tilewright.tir.dependence import carried_by
+from tilewright.tir.expr import Buffer, Const, Expr, Var
+from tilewright.tir.index_map import IndexMap
+from tilewright.tir.stmt import Block, For, IRModule, LoopKind, PrimFunc, Stmt
+from tilewright.tir.visit import map_children, substitute
+
+Decide = Callable[[Sequence[Any], Sequence[float]], int]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+CONCURRENT = (LoopKind.PARALLEL, LoopKind.VECTORIZED, LoopKind.THREAD_BINDING)
+
+
+class State:
+    """The functions as they stand, what each handle names, and the trace so far.
+
+    A step replaces these containers and never changes one in place, so undoing it is cheap.
+    """
+
+    def __init__(self, mod: PrimFunc | IRModule, seed: int | None, decide: Decide | None) -> None:
+        functions = IRModule.from_expr(mod).items()
+        self.functions = {name: _with_distinct_names(func) for name, func in functions}
+        self.working = next(iter(self.functions)) if len(self.functions) == 1 else "main"
+        self.targets: dict[Handle, tuple[str, Any]] = {}  # a function's name, and a key or value
+        self.layouts: dict[tuple[str, int], tuple[IndexMap, ...]] = {}
+        self.trace = Trace()
+        self.decide = decide
+        self.random = random.Random(None if seed == -1 else seed)
+        self.recorded: dict[str, Any] | None = None  # see `record`; None between steps
+
+    def copy(self) -> Self:
+        """An independent schedule in the same state, on which the same handles work."""
+        twin = copy.copy(self)
+        twin.trace, twin.random = Trace(self.trace.steps), random.Random(self.random.random())
+        return twin
+
+    @property
+    def func(self) -> PrimFunc:
+        """The function being worked on."""
+        if self.working not in self.functions:
+            raise Refusal(
+                "the module has no function called {name}",
+                hint="call work_on with one of {names}",
+                name=self.working,
+                names=list(self.functions),
+            )
+        return self.functions[self.working]
+
+    def block(self, block: BlockRV | str) -> Site[Block]:
+        if isinstance(block, str):
+            if block not in paths(self.func.body):
+                raise Refusal(
+                    'there is no block called "{name}"',
+                    hint="use one of {names}",
+                    name=block,
+                    names=[key for key in paths(self.func.body) if isinstance(key, str)],
+                )
+            return Site(self.func, paths(self.func.body)[block])
+        return self._site(block, BlockRV, "block")
+
+    def loop(self, loop: LoopRV) -> Site[For]:
+        return self._site(loop, LoopRV, "loop")
+
+    def block_or_loop(self, handle: BlockRV | LoopRV | str) -> Site[Block | For]:
+        return self.loop(handle) if isinstance(handle, LoopRV) else self.block(handle)
+
+    def _site(self, handle: BlockRV | LoopRV, kind: type, noun: str) -> Site[Any]:
+        if not isinstance(handle, kind) or handle not in self.targets:
+            raise Refusal(
+                "{given} is not one of this schedule's {noun}s",
+                hint="pass a handle that get_block, get_loops or another step on it returned",
+                given=handle,
+                noun=noun,
+            )
+        function, key = self.targets[handle]
+        if function != self.working or key not in paths(self.func.body):
+            raise Refusal(
+                "the handle is stale: {noun} {name} is no longer in function {function}",
+                hint="use the handles from the step that replaced it, or look it up again",
+                noun=noun,
+                name=handle.name,
+                function=self.working,
+            )
+        return Site(self.func, paths(self.func.body)[key])
+
+    def value(self, given: Any) -> Any:
+        """`given`, with sampled values in place of their handles."""
+        if isinstance(given, list | tuple):
+            return [self.value(item) for item in given]
+        if isinstance(given, dict):
+            return {key: self.value(item) for key, item in given.items()}
+        if not isinstance(given, Expr):
+            return given
+        if given in self.targets:
+            return self.targets[given][1]  # type: ignore[index]
+        sampled = {var: self.targets[var][1] for var in given.vars if var in self.targets}
+        result = substitute(given, {v: Const(n) for v, n in sampled.items() if isinstance(n, int)})
+        return result.value if isinstance(result, Const) else result
+
+    def integer(self, given: Any, what: str, least: int | None = None) -> int:
+        number = self.value(given)
+        if isinstance(number, numbers.Integral) and (least is None or int(number) >= least):
+            return int(number)
+        raise Refusal(
+            "{what} cannot be {given}",
+            hint="pass an integer" + ("" if least is None else f" that is {least} or more"),
+            what=what,
+            given=repr(number),
+        )
+
+    def block_handle(self, name: str) -> BlockRV:
+        return self.bind_handle(BlockRV(name), name)
+
+    def loop_handle(self, var: Var) -> LoopRV:
+        return self.bind_handle(LoopRV(var.name), var)
+
+    def bind_handle(self, handle: Result, target: Any) -> Result:
+        self.targets = {**self.targets, handle: (self.working, target)}  # type: ignore[dict-item]
+        return handle
+
+    def rename_block(self, old: str, new: str | None) -> None:
+        """Point the handles of one block at another name, or at none."""
+        self.targets = {
+            handle: (self.working, new)
+            if isinstance(handle, BlockRV) and target == (self.working, old)
+            else target
+            for handle, target in self.targets.items()
+        }
+
+    def record(self, **arguments: Any) -> None:
+        """Have the trace hold these in place of the arguments given: a decision, for one."""
+        assert self.recorded is not None
+        self.recorded = self.recorded | arguments
+
+    def commit(self, func: PrimFunc, suspects: Collection[Buffer] = ()) -> None:
+        """Make `func` the function, unless a concurrent loop now races on one of `suspects`."""
+        before, after = paths(self.func.body), paths(func.body)
+        for key, path in after.items() if suspects else ():
+            loop = path[-1]
+            if not isinstance(loop, For) or loop.kind not in CONCURRENT:
+                continue
+            if key in before and before[key][-1] is loop:
+                continue
+            if buffer := carried_by(loop, Site(func, path).analyzer(), suspects):
+                raise Refusal(
+                    "{loop} is {kind}, and its iterations could then race on {buffer}",
+                    hint="choose a place outside {loop}, or leave that loop serial",
+                    loop=loop,
+                    kind=loop.kind.value,
+                    buffer=buffer,
+                )
+        for key in before.keys() - after.keys():
+            if isinstance(key, str):  # a later block of that name must not revive its handles
+                self.rename_block(key, None)
+        self.functions = {**self.functions, self.working: func}
+
+
+def primitive(
+    apply: Callable[Concatenate[State, Arguments], Result],
+) -> Callable[Concatenate[State, Arguments], Result]:
+    """Make `apply` a step: it is recorded if it succeeds, and changes nothing if it fails."""
+    parameters = apply.__code__.co_varnames[1 : apply.__code__.co_argcount]
+
+    @functools.wraps(apply)
+    def step(sch: State, /, *args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if sch.recorded is not None:  # part of another step
+            return apply(sch, *args, **keywords)
+        before, sch.recorded = dict(vars(sch)), {}
+        try:
+            if len(sch.functions) > 1:
+                sch.working = _function_of(sch, [*args, *keywords.values()])
+            result = apply(sch, *args, **keywords)
+        except BaseException as error:
+            if isinstance(error, Refusal):
+                error.primitive, error.func = apply.__name__, before["functions"].get(sch.working)
+            vars(sch).update(before)
+            raise
+        changed, sch.recorded = sch.recorded, None
+        sch.working = changed.get("func_name", before["working"])
+        given = [changed.pop(name, arg) for name, arg in zip(parameters, args, strict=False)]
+        given += args[len(parameters) :]
+        named = {key: _kept(value) for key, value in (keywords | changed).items()}
+        sch.trace.steps.append(Step(apply.__name__, (*map(_kept, given),), named, _kept(result)))
+        return result
+
+    PRIMITIVES[apply.__name__] = step
+    return step
+
+
+def _kept(value: Any) -> Any:
+    """A copy of any list, which the caller is free to change."""
+    return [*map(_kept, value)] if isinstance(value, list | tuple | range) else value
+
+
+def _function_of(sch: State, arguments: Sequence[Any]) -> str:
+    """The function that a step's first handle points into, or else the one being worked on."""
+    handles = (value for value in arguments if isinstance(value, BlockRV | LoopRV))
+    return next((sch.targets[h][0] for h in handles if h in sch.targets), sch.working)
+
+
+def _with_distinct_names(func: PrimFunc) -> PrimFunc:
+    """Handles find blocks by name, so a name's second use gets a number."""
+    if not isinstance(func, PrimFunc):
+        raise ArgumentError(f"only a PrimFunc can be scheduled, not {type(func).__name__}")
+    written = paths(func.body)
+    seen: set[str] = set()
+
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Block):
+            if stmt.name in seen:
+                names = (f"{stmt.name}_{n}" for n in range(1, len(written) + len(seen) + 2))
+                stmt = replace(stmt, name=next(n for n in names if n not in {*written, *seen}))
+            seen.add(stmt.name)
+        return map_children(stmt, visit)
+
+    body = visit(func.body)
+    return func if body is func.body else replace(func, body=body)

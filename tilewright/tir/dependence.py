@@ -1,0 +1,293 @@
+"""Which iterations of a loop nest touch the same cells, and so must keep their order.
+
+Every answer errs on one side: "independent" and "covered" are proved, and their opposites mean
+only that no proof was found. Each `analyzer` holds the facts outside the statement examined.
+"""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import lru_cache
+
+from tilewright.tir.access import Access, accesses
+from tilewright.tir.analyzer import Analyzer
+from tilewright.tir.division import divide
+from tilewright.tir.expr import ZERO, Address, Binary, Buffer, Call, Expr, Load, Var, binary
+from tilewright.tir.footprint import Footprint, extents_of, footprint, only_bounds_above
+from tilewright.tir.intrinsics import OPAQUE, all_of, conjuncts
+from tilewright.tir.linear import Linear, linear
+from tilewright.tir.solve import agreeing, solve
+from tilewright.tir.stmt import Allocate, Block, For, Stmt, Store
+from tilewright.tir.visit import children, expressions, subexpressions, substitute
+
+# Stands for whatever a call that we cannot see into may read or change.
+OUTSIDE_WORLD = Buffer("the state behind an external call", ())
+# A block with this annotation makes calls that touch only the regions that it declares.
+TENSORIZED = "tensorized"
+COMMUTATIVE = frozenset({"+", "*", "min", "max", "and", "or", "&", "|", "^"})
+
+Buffers = dict[Buffer, None]  # a set, in order of first use
+
+
+@lru_cache(maxsize=2048)
+def _uses(stmt: Stmt) -> tuple[Buffers, Buffers, Buffers]:
+    """The buffers that `stmt` reads, those that it writes, and those that it allocates."""
+    if isinstance(stmt, For) and not stmt.extent.buffers:
+        return _uses(stmt.body)
+    reads: Buffers = {}
+    writes: Buffers = {stmt.buffer: None} if isinstance(stmt, Store) else {}
+    allocated: Buffers = {stmt.buffer: None} if isinstance(stmt, Allocate) else {}
+    for expr in expressions(stmt):
+        for part in subexpressions(expr) if expr.buffers or not isinstance(stmt, Block) else ():
+            if isinstance(part, Load | Address):
+                reads[part.buffer] = None
+            if isinstance(part, Address) and part.writable:
+                writes[part.buffer] = None
+            elif isinstance(part, Call) and part.op in OPAQUE:
+                writes[OUTSIDE_WORLD] = None
+    for child in children(stmt):
+        for total, more in zip((reads, writes, allocated), _uses(child), strict=True):
+            total.update(more)
+    if isinstance(stmt, Block) and TENSORIZED in stmt.annotations:
+        writes.pop(OUTSIDE_WORLD, None)
+    return reads, writes, allocated
+
+
+def buffers_within(stmt: Stmt) -> tuple[Buffers, Buffers]:
+    """The buffers that `stmt` reads, and those that it writes."""
+    return _uses(stmt)[:2]
+
+
+def buffers_used(stmt: Stmt) -> tuple[Buffers, Buffers]:
+    """Like `buffers_within`, but without the buffers that `stmt` allocates for itself."""
+    reads, writes, allocated = _uses(stmt)
+    if not allocated:
+        return reads, writes
+    return (
+        {buffer: None for buffer in reads if buffer not in allocated},
+        {buffer: None for buffer in writes if buffer not in allocated},
+    )
+
+
+def touches(stmt: Stmt, buffer: Buffer) -> bool:
+    reads, writes, _ = _uses(stmt)
+    return buffer in reads or buffer in writes
+
+
+class Overlaps:
+    """Compares accesses that were found in one statement."""
+
+    def __init__(self, analyzer: Analyzer) -> None:
+        self._outside = analyzer
+        self._inside: dict[tuple[object, ...], Analyzer] = {}
+
+    def facts(self, access: Access) -> Analyzer:
+        key = (access.loops, access.conditions)
+        if (found := self._inside.get(key)) is None:
+            found = self._inside[key] = access.inside(self._outside)
+        return found
+
+    def shared(self, a: Access, b: Access, wanted: Sequence[Var]) -> set[Expr]:
+        """What is equal whenever `a` and `b` touch one cell: some of `wanted`, and other atoms."""
+        same: set[Expr] = set()
+        for first, second in ((a, b), (b, a)):
+            left, right = self.facts(first), self.facts(second)
+            same.update(v for v in wanted if left.bounds(v)[1] == right.bounds(v)[1] == 0)
+            if first.indices is None or second.indices is None or same.issuperset(wanted):
+                break
+            pairs = zip(first.indices, second.indices, strict=True)
+            values = solve(pairs, [loop.var for loop in first.loops], left, right)
+            if values is None:
+                return set(wanted)  # they never meet
+            same |= agreeing(values)
+            if a is b:
+                break
+        return same
+
+    def same_iteration(self, a: Access, b: Access, loops: Sequence[Var]) -> bool:
+        """Whether `a` and `b` touch one cell only within one iteration of all these loops."""
+        return self.shared(a, b, loops).issuperset(loops)
+
+
+def conflicts(found: Iterable[Access]) -> Iterator[tuple[Access, Access]]:
+    """The pairs of accesses of which at least one writes, an access with itself included."""
+    distinct: dict[tuple[object, ...], Access] = {}
+    for access in found:
+        key = (access.indices, access.loops, access.conditions)
+        if access.writes or key not in distinct:
+            distinct[key] = access
+    listed = list(distinct.values())
+    for place, a in enumerate(listed):
+        yield from ((a, b) for b in listed[place:] if a.writes or b.writes)
+
+
+def independent_iterations(loop: For, buffer: Buffer, analyzer: Analyzer) -> bool:
+    """Whether no cell of `buffer` is touched by two different iterations of `loop`."""
+    found = accesses(loop, buffer)
+    for access in found:
+        access.writes = True
+    overlaps = Overlaps(analyzer)
+    return all(overlaps.same_iteration(a, b, [loop.var]) for a, b in conflicts(found))
+
+
+def carried_by(loop: For, analyzer: Analyzer, among: Container[Buffer]) -> Buffer | None:
+    """One of these buffers through which an iteration of `loop` may affect another, if any."""
+    overlaps = Overlaps(analyzer)
+    for buffer in filter(among.__contains__, buffers_used(loop)[1]):
+        pairs = conflicts(accesses(loop, buffer))
+        if buffer is OUTSIDE_WORLD or not all(
+            overlaps.same_iteration(a, b, [loop.var]) for a, b in pairs
+        ):
+            return buffer
+    return None
+
+
+def accumulation(stmt: Stmt) -> tuple[str, Expr] | None:
+    """`(op, term)` if `stmt` is `B[i] = B[i] op term`, whose runs may come in any order."""
+    if not (isinstance(stmt, Store) and isinstance(stmt.value, Binary)):
+        return None
+    if any(stmt.buffer in index.buffers for index in stmt.indices):
+        return None
+    cell, value = Load(stmt.buffer, stmt.indices), stmt.value
+    if value.op == "-" and value.a is cell:
+        value = Binary("+", cell, -value.b)
+    term = _other_operands(value, value.op, cell) if value.op in COMMUTATIVE else None
+    return None if term is None or stmt.buffer in term.buffers else (value.op, term)
+
+
+def _other_operands(value: Expr, op: str, cell: Load) -> Expr | None:
+    if not (isinstance(value, Binary) and value.op == op):
+        return None
+    for side, other in ((value.a, value.b), (value.b, value.a)):
+        if side is cell:
+            return other
+        if (rest := _other_operands(side, op, cell)) is not None:
+            return binary(op, rest, other)
+    return None
+
+
+def blocks_reordering(nest: For, order: Sequence[Var], analyzer: Analyzer) -> Buffer | None:
+    """A buffer whose contents may change if the outer loops of `nest` run in this order."""
+    overlaps = Overlaps(analyzer)
+    for buffer in buffers_used(nest)[1]:
+        found = accesses(nest, buffer)
+        if buffer is OUTSIDE_WORLD:
+            return buffer
+        old = [loop.var for loop in found[0].loops[: len(order)]]
+        commuting = _commuting(found, order, overlaps)
+        others = [access for access in found if access not in commuting]
+        pairs = [(a, b) for a in commuting for b in others if a.writes or b.writes]
+        for a, b in (*conflicts(others), *pairs):
+            same = overlaps.shared(a, b, order)
+            if [v for v in old if v not in same] != [v for v in order if v not in same]:
+                return buffer
+    return None
+
+
+def _commuting(found: Sequence[Access], loops: Sequence[Var], overlaps: Overlaps) -> set[Access]:
+    """Accesses that may pass each other: those of one accumulation, and its init."""
+    stores = [a for a in found if isinstance(a.stmt, Store) and a.stmt.buffer is a.buffer]
+    updates = {a: step[0] for a in stores if not a.zeros and (step := accumulation(a.stmt))}
+    if len(set(updates.values())) != 1:
+        return set()
+    inits = [a for a in found if a.zeros and a.writes]
+    if all(runs_first(a, b, loops, overlaps) for a in inits for b in updates if b.writes):
+        return {*updates, *inits}
+    return set(updates)
+
+
+def runs_first(init: Access, update: Access, loops: Sequence[Var], overlaps: Overlaps) -> bool:
+    """Whether `init` comes before every `update` of its cell, in any order of `loops`."""
+    facts = overlaps.facts(init)
+    sizes = {var for loop in init.loops for var in loop.extent.vars}
+    unknowns = {var for value in init.zeros for var in value.vars} - sizes
+    values = solve(((value, ZERO) for value in init.zeros), unknowns, facts, facts) or {}
+    least = {a for a, value in values.items() if not value.terms and not value.const}
+    least = {atom for atom in least if overlaps.facts(update).bounds(atom)[0] >= 0}
+
+    def is_least(form: Linear) -> bool:
+        if all(atom in least and c > 0 for atom, c in form.terms.items()):
+            return True
+        return any(
+            linear(atom.a).same(form) and is_least(divide(facts, form, linear(atom.b))[0])
+            for atom in least
+            if isinstance(atom, Binary) and atom.op == "%" and atom.b.vars.isdisjoint(loops)
+        )
+
+    least |= overlaps.shared(init, update, [var for var in loops if var not in least])
+    return all(is_least(linear(var)) for var in loops)
+
+
+def shared_loops(a: Access, b: Access) -> int:
+    """How many loops are around both."""
+    return sum(x.var is y.var for x, y in zip(a.loops, b.loops, strict=False))
+
+
+def written_cells(write: Access, fixed: int, analyzer: Analyzer) -> Footprint | None:
+    """The cells that a store writes in one iteration of its first `fixed` loops."""
+    if write.indices is None or any(e.buffers for e in (*write.indices, *write.conditions)):
+        return None
+    if any(loop.extent.buffers for loop in write.loops):
+        return None
+    conditions = (*write.conditions, *(binary("==", value, 0) for value in write.zeros))
+    return footprint(extents_of(write.loops[fixed:]), write.indices, conditions, analyzer)
+
+
+def covers(write: Access, read: Access, analyzer: Analyzer) -> bool:
+    """Whether `write`, which comes first in the text, has written every cell that `read` reads."""
+    fixed = shared_loops(write, read)
+    if write.zeros:
+        if not starts_inside(write, analyzer):
+            return False
+        write = Access(
+            write.buffer, write.indices, True, write.loops, write.conditions, None, write.stmt
+        )
+    if write.indices and write.indices == read.indices and fixed == len(write.loops):
+        fixed_cell = not any(e.buffers for e in (*write.indices, *write.conditions))
+        if fixed_cell and set(write.conditions) <= set(read.conditions):
+            return True
+    outside = analyzer.bind_all(extents_of(write.loops[:fixed]).items())
+    if (cells := written_cells(write, fixed, outside)) is None:
+        return False
+    if cells.is_whole(write.buffer.shape, outside):
+        return True
+    if read.indices is None:
+        return False
+    there = read.inside(analyzer)
+    if cells.holds(read.indices, outside, there):
+        return True
+    for index, extent in zip(read.indices, read.buffer.shape, strict=True):
+        there = there.assume(index >= 0).assume(index < extent)  # as in any valid program
+    return cells.holds(read.indices, outside, there)
+
+
+def starts_inside(init: Access, analyzer: Analyzer) -> bool:
+    """Whether the loops around `init` hold the start of each reduction that they add to."""
+    if init.indices is None:
+        return False
+    loops = extents_of(init.loops)
+    origin = dict.fromkeys(loops, ZERO)
+    if not all(analyzer.equal(substitute(value, origin), ZERO) for value in init.zeros):
+        return False
+    reducing = {var for value in init.zeros for var in value.vars if var in loops}
+    indices, conditions = init.indices, tuple(conjuncts(all_of(init.conditions)))
+    if any(index.vars & reducing for index in indices):  # a spatial loop is fused with them
+        nest = footprint(loops, (*init.zeros, *indices), conditions, analyzer)
+        loops, conditions = nest.loops, nest.conditions
+        zeros, indices = nest.indices[: len(init.zeros)], nest.indices[len(init.zeros) :]
+        reducing = {var for value in zeros for var in value.vars}
+        if not all(value is ZERO or value in loops for value in zeros):
+            return False
+    return not any(expr.vars & reducing for expr in (*indices, *loops.values())) and all(
+        only_bounds_above(part, var, analyzer) for part in conditions for var in reducing
+    )
+
+
+def is_covered(found: Sequence[Access], read: Access, analyzer: Analyzer) -> bool:
+    """Whether one of the accesses before `read` among `found` has written what it reads."""
+    earlier = found[: found.index(read)]
+    return any(covers(write, read, analyzer) for write in reversed(earlier) if write.writes)
+
+
+def self_contained(stmt: Stmt, buffer: Buffer, analyzer: Analyzer) -> bool:
+    """Whether `stmt` reads only cells of `buffer` that the same run of it has written."""
+    found = accesses(stmt, buffer)
+    return all(access.writes or is_covered(found, access, analyzer) for access in found)
