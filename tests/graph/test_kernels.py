@@ -122,7 +122,8 @@ def test_a_transformer_layer_is_four_kernels_that_equal_layers_share():
     assert len({tir.digest(step.variants[0].func) for step in program.steps}) == 2 + 4
     siblings, attention, dense, norm = program.steps[-4:]
     assert extents(blocks(siblings)["matmul"]) == ["?", 12, 4]
-    assert " ".join(blocks(attention)) == "matmul add max exp sum reciprocal matmul_1 out"
+    assert " ".join(blocks(attention)) == "copy matmul add max exp sum reciprocal matmul_1 out"
+    assert extents(blocks(attention)["copy"]) == ["?", 2, 2, "?"]
     assert list(blocks(dense)) == ["matmul", "out"]
     assert " ".join(blocks(norm)) == "sum mean subtract sum_1 reciprocal out"
     assert not any("//" in step.variants[0].func.script() for step in program.steps)

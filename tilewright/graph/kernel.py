@@ -8,15 +8,17 @@ from tilewright.graph.fusion import is_anchor, is_view, unreshaped
 from tilewright.graph.inline import inline
 from tilewright.graph.ir import Value, apply, in_order, scalar
 from tilewright.graph.program import Step, Variant
-from tilewright.ops import window, winograd
-from tilewright.ops.operator import stage
+from tilewright.ops import product, window, winograd
+from tilewright.ops.operator import KEEP, stage
 from tilewright.ops.sizes import Shape, static
 from tilewright.te import Stage, Tensor
-from tilewright.tir.expr import Buffer, Const, Expr, Load, Var
-from tilewright.tir.linear import sort_key
+from tilewright.tir.expr import ONE, Buffer, Const, Expr, Load, Var
+from tilewright.tir.intrinsics import flat_index
+from tilewright.tir.linear import sort_key, stride_along
 from tilewright.tir.visit import expr_rewriter
 
 NAME_PARTS = 5
+PRODUCTS = (product.matmul, product.attention)
 
 
 def build_step(root: Value, stored: Container[Value]) -> Step:
@@ -82,7 +84,10 @@ def _variant(
     for value in nodes:
         node = swaps.get(value, value).node
         assert node is not None
-        tensors[value] = node.op(*(operand(x, value) for x in node.inputs), **node.attrs)
+        operands = [operand(x, value) for x in node.inputs]
+        if node.op is window.conv or (node.op in PRODUCTS and value.shape[-2] is not ONE):
+            operands[1] = _contiguous(operands[1])  # many rows load it, a vector at a time
+        tensors[value] = node.op(*operands, **node.attrs)
     output, inputs = inline(tensors[nodes[-1]]), list(parameters.values())
     output.name = "out"
     if not swaps:
@@ -93,6 +98,17 @@ def _variant(
     func = te.create_prim_func([*buffers, *(size for size in sizes if size not in bare)])
     constants = [place for place, value in enumerate(arguments) if value.is_constant]
     return Variant(name, func.with_attr("layout_free_buffers", constants), arguments, sizes)
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    """`x`, as a block of its own if it is a view whose last axis strides through memory."""
+    view = inline(x).stage if x.stage and x.shape[-1] is not ONE else None
+    if view is None or not isinstance(cell := view.value, Load):
+        return x
+    stride = stride_along(flat_index(cell.indices, cell.buffer.shape), view.axes[-1])
+    if stride is not None and stride.expr() is ONE:
+        return x
+    return stage("copy", x.shape, x.__call__, tag=KEEP)
 
 
 def _name_extents(parameters: list[Tensor]) -> tuple[list[Tensor], dict[Var, Expr]]:
