@@ -80,7 +80,7 @@ class RandomNet:
 
     def layer_gather(self, x, shape):
         axis = self.axis(shape)
-        indices = self.rng.integers(-shape[axis], shape[axis], self.pick([1, 3]))
+        indices = self.rng.integers(-shape[axis], shape[axis], self.pick([1, 1, 3]))
         given = self.net.input(indices) if self.chance(0.5) else indices
         new = (*shape[:axis], len(indices), *shape[axis + 1 :])
         return self.net.Gather(x, given, axis=axis), new

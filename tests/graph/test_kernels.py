@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper, numpy_helper
 
 from tests.graph.models import (
     Net,
     assert_close,
+    assert_matches,
     blocks,
     compile_program,
     extents,
@@ -167,6 +168,34 @@ def test_patches_reach_a_transformer_with_rows_innermost():
     )
     _, norm = net.check(net.LayerNormalization(x, net.random(5))).steps
     assert extents(blocks(norm)["out"]) == [5, 5]
+
+
+def test_a_norm_stays_whole_when_its_reader_mixes_rows():
+    net = Net()
+    x = net.LayerNormalization(net.input((4, 3, 5)), net.random(5), net.random(5))
+    assert len(net.check(net.Pad(net.Transpose(x, perm=[1, 0, 2]), [1, 0, 0, 0, 0, 0])).steps) == 2
+
+
+def test_idle_and_repeated_nodes_cost_nothing():
+    net = Net()
+    x = net.input((2, 3))
+    same = net.Pad(net.Slice(net.Expand(x, [1, 3]), [0], [9]), [0] * 4)
+    model = net.model(net.Add(net.Mul(x, 0.0), net.Mul(same, 0.0)), net.Mul(x, -0.0))
+    nodes = [value.op.name for value in graph.optimize(import_model(model)).values() if value.op]
+    assert nodes == ["multiply", "add", "multiply"]
+
+
+@pytest.mark.parametrize("token", [0, -1])
+def test_only_the_token_that_is_read_goes_through_the_last_layer(token):
+    model = encoder(2)
+    last = model.graph.output[0].name
+    model.graph.initializer.append(numpy_helper.from_array(np.array(token), "token"))
+    model.graph.node.append(helper.make_node("Gather", [last, "token"], ["picked"], axis=1))
+    model.graph.output[0].name = "picked"
+    feeds = {"input0": np.arange(8).reshape(2, 4), "input1": np.ones((2, 4), "int64")}
+    program = assert_matches(model, feeds)
+    written = [step.variants[0].arguments[-1] for step in program.steps]
+    assert [program.sizes[1] in value.shape for value in written[-3:]] == [False] * 3
 
 
 def test_a_division_that_is_then_rounded_stays_a_division():

@@ -163,12 +163,12 @@ def test_bad_nodes(build, message):
         import_model(net.model(build(net, net.input((2, 3)))))
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (1, 2), (3, 2)])
 @pytest.mark.parametrize("side", [-1, 1])
-def test_an_index_out_of_range_stops_the_kernel(rows, side):
+def test_an_index_out_of_range_stops_the_kernel(rows, width, side):
     net = Net()
     model = net.model(
-        net.Gather(net.random(rows, 2), net.input([0, rows if side > 0 else -rows - 1]))
+        net.Gather(net.random(rows, width), net.input([0, rows if side > 0 else -rows - 1]))
     )
     with pytest.raises(ExecutionError, match="gather index out of range"):
         run_program(compile_program(model), net.feeds)

@@ -110,6 +110,8 @@ CASES = [
     case("Gather", X, -1, axis=2),
     case("Gather", floats(1, 4), np.array([0, -1], "int32")),
     case("GatherElements", X, RNG.integers(-3, 3, (2, 5, 3)), axis=1),
+    case("GatherND", X, np.array([[[1, -1]], [[0, 2]]])),
+    case("GatherND", X, np.array([[2], [-3]]), batch_dims=1),
     *(case("Trilu", X, 1, upper=upper) for upper in [0, 1]),
     case("Pad", X, [0, 1, -1, 1, 0, 2], 1.5),
     *(

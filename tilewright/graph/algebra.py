@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,35 @@ from tilewright.graph.layout import reshaped, transposed
 from tilewright.ops import elementwise, movement, product, window
 from tilewright.ops.elementwise import FUNCTIONS, add, divide, multiply
 from tilewright.ops.sizes import static
-from tilewright.tir.expr import ONE
+from tilewright.tir.expr import ONE, ZERO
+
+
+def _idle_source(value: Value, _: Counter[Value]) -> Value | None:
+    if value.op is movement.pad:
+        idle = {width for pair in value.attrs["pads"] for width in pair} <= {ZERO}
+    else:
+        keeps_order = value.attrs.get("step", 1) == 1
+        idle = value.op in (movement.expand, movement.strided_slice, movement.tile) and keeps_order
+    return value.inputs[0] if idle and value.shape == value.inputs[0].shape else None
+
+
+def drop_idle_nodes(graph: Graph) -> Graph:
+    """Remove the slices, pads and expansions that give their operand back."""
+    return rewrite(graph, _idle_source)
+
+
+def share_equal_nodes(graph: Graph) -> Graph:
+    """Keep one of the nodes that apply the same operator to the same operands."""
+    first: dict[Hashable, Value] = {}
+
+    def identity(x: Value) -> Hashable:
+        return x if scalar(x) is None else (x.shape, x.dtype, x.array.tobytes())
+
+    def rule(value: Value, _: Counter[Value]) -> Value:
+        key = value.op, tuple(map(identity, value.inputs)), tuple(value.attrs.items())
+        return first.setdefault(key, value)
+
+    return rewrite(graph, rule)
 
 
 def per_channel(value: Value) -> tuple[Value, Value] | None:

@@ -144,12 +144,13 @@ class _Fusion:
 
     def place_the_rest(self) -> None:
         """From the outputs back, put each node in the kernel of its readers, or store it."""
+        rows = self.row_work()
         reads: defaultdict[Value, list[_Place]] = defaultdict(list)
         for value in reversed(self.values):
             if value.node is None:
                 continue
             places = _merge(reads.pop(value, []))
-            if value not in self.stored and not self.can_fuse(value, places):
+            if value not in self.stored and not self.can_fuse(value, places, rows.get(value)):
                 self.stored.add(value)
             if value in self.stored:
                 places = [_Place(value, 0, value.ndim, stretched=False)]
@@ -160,7 +161,19 @@ class _Fusion:
                 for operand in value.inputs:
                     reads[operand].append(_behind(value, operand, place))
 
-    def can_fuse(self, value: Value, places: list[_Place]) -> bool:
+    def row_work(self) -> dict[Value, int]:
+        """Reductions over trailing axes and the elementwise nodes after them, with row ranks."""
+        ranks: dict[Value, int] = {}
+        for value in self.values:
+            if (rank := _row_rank(value)) is not None:
+                ranks[value] = rank
+            elif value.kind is Kind.ELEMENTWISE:
+                for x in value.inputs:
+                    if x in ranks and x not in self.stored and x.ndim == value.ndim:
+                        ranks[value] = ranks[x]
+        return ranks
+
+    def can_fuse(self, value: Value, places: list[_Place], rank: int | None) -> bool:
         if value in self.claimed or value.op is movement.literal:
             return True
         if any(place.depth >= DEPTH for place in places):
@@ -170,7 +183,7 @@ class _Fusion:
         if len(places) > 1:
             return False
         (place,) = places
-        if (rank := _row_rank(value)) is not None:
+        if rank is not None:  # better to end the rows' kernel here than to cut it in pieces
             return rank <= place.shared and self.row_ranks.get(place.root, rank) == rank
         if not place.stretched or value.kind is Kind.LOOKUP:
             return True

@@ -7,6 +7,7 @@ from tilewright.ops.operator import KEEP, stage
 from tilewright.te import Stage, Tensor
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.expr import ONE, Buffer, Call, Expr, Load, Var
+from tilewright.tir.intrinsics import require
 from tilewright.tir.visit import map_operands, subexpressions, substitute
 
 GROWTH = 400  # the most nodes that an expression may have, written out as a tree
@@ -95,8 +96,11 @@ def _expand(value: Expr, analyzer: Analyzer, blocks: dict[Buffer, Tensor]) -> Ex
         finished = source in blocks or source in blocks.values()  # an index that was expanded
         if finished or not (isinstance(source, Tensor) and source.stage):
             return Load(blocks.get(source, source), indices)
-        return visit(
-            substitute(source.stage.value, dict(zip(source.stage.axes, indices, strict=True)))
-        )
+        place = dict(zip(source.stage.axes, indices, strict=True))
+        cell = visit(substitute(source.stage.value, place))
+        for axis, index in place.items():
+            if index.buffers and axis not in source.stage.value.vars:  # keep a gather's check
+                cell = require(cell, index >= 0, "index out of range")
+        return cell
 
     return visit(value)

@@ -24,7 +24,7 @@ SMALL = 64  # tensors of up to this many cells, such as shapes, are folded at on
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """`op(*inputs, **attrs)`. `sources` name the parts of the model that it stands for."""
+    """`op(*inputs, **attrs)`. `attrs` are hashable; `sources` name the model's nodes behind it."""
 
     op: Operator
     inputs: tuple[Value, ...]

@@ -1,6 +1,6 @@
 """The way from an imported graph to a program."""
 
-from tilewright.graph import algebra, layout, transformer
+from tilewright.graph import algebra, layout, narrow, transformer
 from tilewright.graph.fusion import stored_values
 from tilewright.graph.ir import Graph, Node, Value
 from tilewright.graph.kernel import build_step
@@ -8,7 +8,10 @@ from tilewright.graph.program import Program
 from tilewright.ops import elementwise
 
 PASSES = [
+    algebra.drop_idle_nodes,
+    algebra.share_equal_nodes,
     transformer.fuse_attention,
+    narrow.narrow_to_picks,
     transformer.merge_sibling_products,
     layout.sink_transposes,
     algebra.fold_pads,

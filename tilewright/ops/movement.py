@@ -12,6 +12,7 @@ from tilewright.ops.sizes import (
     broadcast_indices,
     broadcast_shape,
     cell_count,
+    describe,
     expect,
     simplify,
     unflatten,
@@ -210,6 +211,23 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
         indices.shape,
         lambda *at: x[replaced(at, axis, _checked(indices[at], x.shape[axis]))],
     )
+
+
+@operator(Kind.LOOKUP)
+def gather_nd(x: Tensor, indices: Tensor, *, shared: int) -> Tensor:
+    """The last axis of `indices` lists places in `x`, after the `shared` axes that both have."""
+    *leading, depth = indices.shape
+    if not isinstance(depth, Const) or not 0 <= shared <= min(len(leading), x.ndim - depth.value):
+        raise ModelError(f"indices of shape {describe(indices.shape)} do not fit the data")
+    for axis in range(shared):
+        agree(x.shape[axis], leading[axis], "the batch axes differ")
+
+    def cell(*at: Expr) -> Expr:
+        outer, inner = at[: len(leading)], at[len(leading) :]
+        place = [_checked(indices[(*outer, n)], x.shape[shared + n]) for n in range(depth.value)]
+        return x[(*at[:shared], *place, *inner)]
+
+    return stage("gather", [*leading, *x.shape[shared + depth.value :]], cell)
 
 
 @operator(Kind.LOOKUP)

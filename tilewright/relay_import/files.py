@@ -1,6 +1,7 @@
 """Reading a model, and the tensors in it and beside it."""
 
 import math
+import mmap
 import os
 from pathlib import Path, PurePosixPath
 
@@ -24,7 +25,7 @@ def read_model(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
     elif isinstance(model, str | os.PathLike):
         folder, name = Path(model).absolute().parent, str(model)
         try:
-            proto = onnx.load(model, format="protobuf", load_external_data=False)
+            proto = _parse(Path(model))
         except OSError as error:
             raise ModelError(f"cannot read {name}: {error.strerror}") from None
         except DecodeError:
@@ -34,6 +35,20 @@ def read_model(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
     if not proto.graph.output:
         raise ModelError(f"{name} has no graph with outputs: it is empty, or not an ONNX model")
     return proto, folder
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    """Parse a mapping of the file, which saves a copy of the weights."""
+    proto = onnx.ModelProto()
+    with path.open("rb") as file:
+        if not path.stat().st_size:  # an empty file or a pipe cannot be mapped
+            return onnx.load_model_from_string(file.read())
+        with (
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+            memoryview(mapped) as view,
+        ):
+            proto.ParseFromString(view)
+    return proto
 
 
 def dtype_of(element_type: int) -> str:

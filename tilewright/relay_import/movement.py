@@ -189,6 +189,11 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return apply(movement.gather_elements, x, indices, axis=axis_in(x.ndim, axis))
 
 
+@converts("GatherND")
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return apply(movement.gather_nd, x, indices, shared=batch_dims)
+
+
 @converts("Trilu")
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     (diagonal,) = sizes_of(k, "the diagonal") if k else (ZERO,)
