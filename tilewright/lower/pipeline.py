@@ -9,6 +9,7 @@ from tilewright.lower.blocks import bind_block_axes, lower_opaque_block
 from tilewright.lower.bounds import check_bounds
 from tilewright.lower.context import PassContext, UserPass
 from tilewright.lower.guards import hoist_guards
+from tilewright.lower.prefetch import insert_prefetches
 from tilewright.lower.registers import promote_accumulators
 from tilewright.lower.simplify import simplify
 from tilewright.lower.storage import compact_buffers, sink_allocations
@@ -43,6 +44,7 @@ PASSES = [
     Pass(2, "FitVectors", fit_vectors),
     Pass(2, "PromoteAccumulators", promote_accumulators),
     Pass(2, "HoistGuards", hoist_guards),
+    Pass(2, "InsertPrefetches", insert_prefetches),
     Pass(2, "SeparateTiles", separate_tiles),
     Pass(2, "FoldLanes", fold_lanes),
     Pass(2, "VectorizeLoops", vectorize_loops),

@@ -5,9 +5,9 @@ import math
 import mmap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, TypeAlias
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -21,7 +21,13 @@ _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1
 _pointer_at = ctypes.c_size_t.from_address
 
 
-def as_array(value: object, name: str, dtype: DTypeLike) -> Array:
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import_module("ml_dtypes")  # teaches NumPy the name, but takes 0.3 s
+    return np.dtype(name)
+
+
+def as_array(value: object, name: str, dtype: np.dtype[Any]) -> Array:
     """A NumPy view of `value`, which must have this dtype."""
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
@@ -48,6 +54,19 @@ def bind_shape(parameter: Parameter, actual: tuple[int, ...], sizes: dict[str, i
             return
     wanted = ", ".join(f"{e}={earlier[e]}" if e in earlier else str(e) for e in shape)
     raise ArgumentError(f"{parameter.name} must have shape ({wanted}), not {actual}")
+
+
+def bind_shapes(
+    parameters: Sequence[Parameter], shapes: Mapping[str, Sequence[int]]
+) -> dict[str, int]:
+    """The sizes that follow from the shapes of some of `parameters`."""
+    by_name = {parameter.name: parameter for parameter in parameters}
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if name not in by_name:
+            raise ArgumentError(f"{name!r} is not an input. The inputs are {list(by_name)}")
+        bind_shape(by_name[name], tuple(shape), sizes)
+    return sizes
 
 
 def concrete(shape: Sequence[int | str] | None, sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -90,6 +109,13 @@ def on_huge_pages(size: int) -> Array:
     room = np.frombuffer(pages, np.uint8)
     start = -address(room) % HUGE_PAGE
     return room[start : start + size]
+
+
+def sample_array(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> Array:
+    """Made-up data: no denormals, and integers that are valid as indices and as masks."""
+    if "float" in dtype:
+        return rng.standard_normal(shape, np.float32).astype(numpy_dtype(dtype), copy=False)
+    return np.ones(shape, dtype)
 
 
 def agree(actual: Array, expected: Array) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.runtime.abi import Parameter, Signature
-from tilewright.runtime.arrays import Array, address, as_array, bind_shape, dense
+from tilewright.runtime.arrays import Array, address, as_array, bind_shape, dense, numpy_dtype
 from tilewright.runtime.jit import Library
 
 
@@ -88,7 +88,7 @@ class Function:
                 sizes[parameter.name] = int(slots[place])
         for place, (parameter, argument) in enumerate(zip(parameters, arguments, strict=True)):
             if parameter.shape is not None:
-                given[place] = as_array(argument, parameter.name, parameter.dtype)
+                given[place] = as_array(argument, parameter.name, numpy_dtype(parameter.dtype))
                 bind_shape(parameter, given[place].shape, sizes)
         passed = _addressable(parameters, given)
         for place, array in passed.items():
@@ -106,7 +106,7 @@ class Function:
 
 
 def _put_scalar(slot: Array, parameter: Parameter, argument: object) -> None:
-    cell = slot.view(parameter.dtype)
+    cell = slot.view(numpy_dtype(parameter.dtype))
     try:
         np.copyto(cell[:1], argument, casting="same_kind")  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError) as error:

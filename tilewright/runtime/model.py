@@ -14,9 +14,10 @@ from tilewright.runtime.arrays import (
     address,
     aligned_empty,
     as_array,
-    bind_shape,
+    bind_shapes,
     concrete,
     dense,
+    numpy_dtype,
     on_huge_pages,
 )
 from tilewright.runtime.jit import Entry, Library
@@ -25,6 +26,7 @@ from tilewright.runtime.threads import thread_count
 
 # The entry points of a model's code, and their slots.
 PLAN = "plan"  # results, sizes...: checks the sizes, then gives the arena's bytes and derived sizes
+WORK = "work"  # results, sizes...: gives each step's floating-point operations and bytes
 RUN = "run"  # inputs..., outputs..., sizes..., weights, arena, clock, profiling
 Shape = tuple[int, ...]
 
@@ -56,15 +58,15 @@ class Model:
         self.manifest, self.code, self.weights = manifest, code, weights
         self.threads = thread_count(manifest.threads if threads is None else threads)
         self._names = dict.fromkeys(parameter.name for parameter in manifest.inputs).keys()
-        self._dtypes = [np.dtype(parameter.dtype) for parameter in manifest.inputs]
+        self._dtypes = [numpy_dtype(parameter.dtype) for parameter in manifest.inputs]
         self._weights_address = address(weights)
         self._idle: list[_Frame] = []
         self._plan = lru_cache(maxsize=1024)(self._make_plan)
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:
-        library = Library(self.code, self.manifest.target, [PLAN, RUN])
-        return {name: library.entry(name) for name in (PLAN, RUN)}
+        library = Library(self.code, self.manifest.target, [PLAN, WORK, RUN])
+        return {name: library.entry(name) for name in (PLAN, WORK, RUN)}
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         """The outputs by name, in the graph's order, as new arrays."""
@@ -75,6 +77,12 @@ class Model:
         clock = np.zeros((len(self.manifest.steps) + 1, 2), np.int64)  # seconds, nanoseconds
         self._call(inputs, address(clock))
         return (np.diff(clock, axis=0) @ [1, 1e-9]).tolist()  # type: ignore[no-any-return]
+
+    def work(self, inputs: Mapping[str, object]) -> list[tuple[int, int]]:
+        """For each step, the floating-point operations and the bytes that it must touch."""
+        sizes = self._plan(*[array.shape for array in self._arrays(inputs)]).sizes
+        numbers = self._evaluate(WORK, sizes, 2 * len(self.manifest.steps))
+        return list(zip(numbers[::2], numbers[1::2], strict=True))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_module(path, self.manifest, self.code, self.weights)
@@ -111,18 +119,22 @@ class Model:
             for parameter, dtype in zip(self.manifest.inputs, self._dtypes, strict=True)
         ]
 
+    def _evaluate(self, entry: str, sizes: list[int], count: int) -> list[int]:
+        results = (ctypes.c_int64 * count)()
+        self._entries[entry](
+            1, (ctypes.c_int64 * (1 + len(sizes)))(ctypes.addressof(results), *sizes)
+        )
+        return list(results)
+
     def _make_plan(self, *shapes: Shape) -> _Plan:
         manifest = self.manifest
-        known: dict[str, int] = {}
-        for parameter, shape in zip(manifest.inputs, shapes, strict=True):
-            bind_shape(parameter, shape, known)
+        known = bind_shapes(manifest.inputs, dict(zip(self._names, shapes, strict=True)))
         sizes = [known[name] for name in manifest.sizes]
-        results = np.zeros(1 + len(manifest.derived_sizes), np.int64)
-        slots = np.array([address(results), *sizes], np.int64)
-        self._entries[PLAN](1, address(slots))
-        arena_bytes, *derived = results.tolist()
+        arena_bytes, *derived = self._evaluate(PLAN, sizes, 1 + len(manifest.derived_sizes))
         known.update(zip(manifest.derived_sizes, derived, strict=True))
-        outputs = [(p.name, concrete(p.shape, known), np.dtype(p.dtype)) for p in manifest.outputs]
+        outputs = [
+            (p.name, concrete(p.shape, known), numpy_dtype(p.dtype)) for p in manifest.outputs
+        ]
         return _Plan(sizes, outputs, arena_bytes)
 
 

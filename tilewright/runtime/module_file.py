@@ -28,8 +28,6 @@ class StepInfo(msgspec.Struct, frozen=True):
     variant: str
     tuned: bool
     sources: tuple[str, ...]  # the ONNX nodes that it came from
-    flops: int  # at typical sizes, as are the bytes
-    bytes: int
 
 
 class _Versioned(msgspec.Struct, frozen=True):

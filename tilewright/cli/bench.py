@@ -1,0 +1,102 @@
+"""Timing a model, and each of its kernels against what the machine can do."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tilewright.errors import ArgumentError
+from tilewright.runtime.arrays import Array, bind_shapes, concrete, sample_array
+from tilewright.runtime.model import Model
+
+_Result = TypeVar("_Result")
+MIN_RUNS = 5
+
+
+def made_up_inputs(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    parameters = model.manifest.inputs
+    sizes = bind_shapes(parameters, shapes)
+    if unknown := [name for name in model.manifest.sizes if name not in sizes]:
+        raise ArgumentError(f"the sizes {unknown} are symbolic: give --shape or --inputs")
+    rng = np.random.default_rng(0)
+    return {p.name: sample_array(rng, concrete(p.shape, sizes), p.dtype) for p in parameters}
+
+
+def _repeat(call: Callable[[], _Result], seconds: float) -> list[_Result]:
+    call()
+    results: list[_Result] = []
+    deadline = time.perf_counter() + seconds
+    while len(results) < MIN_RUNS or time.perf_counter() < deadline:
+        results.append(call())
+    return results
+
+
+def benchmark(
+    model: Model, inputs: Mapping[str, Array], seconds: float, profile: bool
+) -> dict[str, Any]:
+    def milliseconds() -> float:
+        start = time.perf_counter()
+        model.run(inputs)
+        return (time.perf_counter() - start) * 1e3
+
+    times = _repeat(milliseconds, seconds)
+    facts = {
+        "median_ms": statistics.median(times),
+        "min_ms": min(times),
+        "runs": len(times),
+        "threads": model.threads,
+    }
+    return facts | (_profile(model, inputs, seconds) if profile else {})
+
+
+def _profile(model: Model, inputs: Mapping[str, Array], seconds: float) -> dict[str, Any]:
+    from tilewright.driver.ceilings import peak_flops, read_bandwidth
+
+    times = np.median(_repeat(lambda: model.profile(inputs), seconds), axis=0).tolist()
+    peak, bandwidth = peak_flops(model.threads), read_bandwidth(model.threads, model.weights.nbytes)
+    calls = defaultdict(list)
+    for step, time_taken, (flops, size) in zip(
+        model.manifest.steps, times, model.work(inputs), strict=True
+    ):
+        calls[step.kernel].append((step, time_taken, flops, size))
+    kernels = []
+    for name, entries in calls.items():
+        steps, *columns = zip(*entries, strict=True)
+        total, flops, size = map(sum, columns)
+        floors = {"compute": flops / peak, "memory": size / bandwidth}
+        bound = max(floors, key=floors.__getitem__)
+        kernels.append({
+            "kernel": name, "variant": steps[0].variant, "tuned": steps[0].tuned, "calls": len(steps),
+            "ms": total * 1e3, "flops": flops, "bytes": size,
+            "bound": bound, "share_of_ceiling": floors[bound] / max(total, 1e-9),
+            "nodes": [source for step in steps for source in step.sources],
+        })  # fmt: skip
+    kernels.sort(key=lambda kernel: -kernel["ms"])
+    return {"peak_gflops": peak / 1e9, "bandwidth_gb_s": bandwidth / 1e9, "kernels": kernels}
+
+
+def describe_benchmark(facts: Mapping[str, Any]) -> str:
+    lines = [
+        "{median_ms:.4g} ms median, {min_ms:.4g} ms least, of {runs} runs on {threads} threads".format(
+            **facts
+        )
+    ]
+    if "kernels" in facts:
+        width = max((len(kernel["kernel"]) for kernel in facts["kernels"]), default=0)
+        lines += [
+            "ceilings: {peak_gflops:.0f} GFLOP/s, {bandwidth_gb_s:.0f} GB/s\n".format(**facts),
+            f"{'kernel':{width}}  variant    calls        ms     MFLOP        MB  of ceiling    nodes",
+        ]
+        for k in facts["kernels"]:
+            nodes = ", ".join(map(repr, k["nodes"][:2])) + f" and {len(k['nodes']) - 2} more" * (
+                len(k["nodes"]) > 2
+            )
+            lines.append(
+                f"{k['kernel']:{width}}  {k['variant']:9}  {k['calls']:5}  {k['ms']:8.3f}  "
+                f"{k['flops'] / 1e6:8.1f}  {k['bytes'] / 1e6:8.2f}  "
+                f"{k['share_of_ceiling']:4.0%} {k['bound']:7}  {nodes}"
+            )
+    return "\n".join(lines)

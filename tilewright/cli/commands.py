@@ -1,0 +1,180 @@
+"""The commands. Each imports what it needs, so that running a module loads no compiler."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tilewright as tw
+from tilewright.cli.arguments import (
+    check_writable,
+    parse_budget,
+    parse_shapes,
+    read_arrays,
+    write_arrays,
+)
+from tilewright.cli.bench import benchmark, describe_benchmark, made_up_inputs
+from tilewright.cli.show import Stage, show_stage
+from tilewright.errors import ArgumentError
+from tilewright.runtime.model import Model
+from tilewright.runtime.module_file import is_module
+
+app = typer.Typer(
+    help="Compile ONNX models to machine code, and tune that code by measuring it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Onnx = Annotated[Path, typer.Argument(help="An ONNX file.", show_default=False)]
+Runnable = Annotated[
+    Path, typer.Argument(help="A module (.twm) or an ONNX file.", show_default=False)
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", help="An input's shape, as in ids=1x128. Repeat it for each."),
+]
+Database = Annotated[
+    Path | None, typer.Option(help="Tuning records. By default, one in your data folder.")
+]
+Threads = Annotated[int | None, typer.Option(help="By default, every core that may be used.")]
+Target = Annotated[
+    str | None, typer.Option(help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@app.command()
+def tune(
+    model: Onnx,
+    budget: Annotated[str, typer.Option(help="Wall-clock time, as in 90s, 2m or 1h.")] = "120s",
+    shape: Shapes = None,
+    typical: Annotated[
+        list[str] | None, typer.Option(help="A shape to measure at, while its sizes stay symbolic.")
+    ] = None,
+    database: Database = None,
+    threads: Threads = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Also compile, to this module.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Search for fast schedules, and keep them for `compile`."""
+    check_writable(output)
+    shapes = parse_shapes(shape)
+    result = tw.tune(
+        model, shapes, parse_budget(budget), database, threads, typical=parse_shapes(typical)
+    )
+    facts, text = asdict(result), str(result)
+    if output:
+        saved, line = _save(tw.compile(model, shapes, database, threads), output)
+        facts, text = facts | saved, f"{text}\n{line}"
+    _print(facts, text, as_json)
+
+
+@app.command()
+def compile(
+    model: Onnx,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The module to write.")],
+    shape: Shapes = None,
+    database: Database = None,
+    threads: Threads = None,
+    target: Target = None,
+    as_json: Json = False,
+) -> None:
+    """Compile a model, with tuned schedules where there are any."""
+    check_writable(output)
+    _print(
+        *_save(tw.compile(model, parse_shapes(shape), database, threads, target), output), as_json
+    )
+
+
+@app.command()
+def run(
+    model: Runnable,
+    inputs: Annotated[Path, typer.Option(help="Arrays by input name, from numpy.savez.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The .npz file to write.")
+    ] = None,
+    shape: Shapes = None,
+    database: Database = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model once."""
+    check_writable(output)
+    arrays = read_arrays(inputs)
+    outputs = _open(model, parse_shapes(shape), database, threads).run(arrays)
+    if output:
+        write_arrays(output, outputs)
+    facts = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in outputs.items()}
+    _print(
+        facts,
+        "\n".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in outputs.items()),
+        as_json,
+    )
+
+
+@app.command()
+def bench(
+    model: Runnable,
+    inputs: Annotated[
+        Path | None, typer.Option(help="Arrays from numpy.savez. By default, made up.")
+    ] = None,
+    shape: Shapes = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel.")] = False,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2,
+    database: Database = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Time a model on this machine."""
+    shapes = parse_shapes(shape)
+    opened = _open(model, shapes, database, threads)
+    arrays = read_arrays(inputs) if inputs else made_up_inputs(opened, shapes)
+    facts = benchmark(opened, arrays, seconds, profile)
+    _print(facts, describe_benchmark(facts), as_json)
+
+
+@app.command()
+def show(
+    model: Onnx,
+    stage: Annotated[Stage, typer.Option(help="How far down to go.")] = Stage.GRAPH,
+    shape: Shapes = None,
+    database: Database = None,
+    threads: Threads = None,
+    target: Target = None,
+) -> None:
+    """Print a model at one stage of compilation."""
+    from tilewright.driver.compiling import prepare
+
+    if is_module(model):
+        raise ArgumentError(
+            f"{model} holds only machine code; show the ONNX file that it came from"
+        )
+    print(show_stage(prepare(model, parse_shapes(shape), database, threads, target), stage))
+
+
+def _open(
+    path: Path, shapes: dict[str, tuple[int, ...]], database: Path | None, threads: int | None
+) -> Model:
+    return (
+        tw.load(path, threads) if is_module(path) else tw.compile(path, shapes, database, threads)
+    )
+
+
+def _save(model: Model, path: Path) -> tuple[dict[str, Any], str]:
+    model.save(path)
+    counts = Counter({step.kernel: step.tuned for step in model.manifest.steps}.values())
+    facts = {"module": str(path), "tuned_kernels": counts[True], "default_kernels": counts[False]}
+    return (
+        facts,
+        f"wrote {path}: {counts[True]} kernels tuned, {counts[False]} with default schedules",
+    )
+
+
+def _print(facts: dict[str, Any], text: str, as_json: bool) -> None:
+    print(json.dumps(facts) if as_json else text)

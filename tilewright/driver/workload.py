@@ -1,0 +1,98 @@
+"""A model as tuning tasks."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from onnx import ModelProto
+
+from tilewright import graph, tir
+from tilewright.graph import Graph, Program, Step, Variant
+from tilewright.relay_import import import_model
+from tilewright.runtime.abi import Parameter
+from tilewright.runtime.arrays import bind_shapes
+from tilewright.target import Target
+from tilewright.tir import Const, Var
+from tilewright.tuner.stages import TYPICAL_SIZE, Context
+from tilewright.tuner.task import Kernel, Task
+
+Source: TypeAlias = str | os.PathLike[str] | ModelProto
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
+
+
+@dataclass
+class Workload:
+    """A program, and for each of its steps the task that finds its kernel."""
+
+    graph: Graph
+    program: Program
+    context: Context  # with typical values of the program's sizes
+    task_of: dict[Step, Task]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return list(dict.fromkeys(self.task_of.values()))
+
+
+def load_workload(
+    model: Source,
+    shapes: Shapes | None,
+    target: Target,
+    threads: int,
+    typical: Shapes | None = None,
+) -> Workload:
+    optimized = graph.optimize(import_model(model, shapes))
+    program = graph.partition(optimized)
+    context = Context(target, threads, _typical_sizes(program, typical or {}))
+    by_digest: dict[str, Task] = {}
+    task_of = {}
+    for step in program.steps:
+        digest = tir.digest(step.variants[0].func)
+        if digest not in by_digest:
+            kernels = [_kernel(variant, context) for variant in step.variants]
+            by_digest[digest] = Task(f"{step.name}_{len(by_digest)}", kernels, calls=0)
+        task_of[step] = by_digest[digest]
+        task_of[step].calls += 1
+    return Workload(optimized, program, context, task_of)
+
+
+def _kernel(variant: Variant, model: Context) -> Kernel:
+    sizes = {var: model.typical(value) for var, value in variant.size_values.items()}
+    constants = {
+        place: lambda value=value: value.array
+        for place, value in enumerate(variant.arguments)
+        if value.is_constant
+    }
+    return Kernel(
+        variant.name, variant.func, Context(model.target, model.threads, sizes), constants
+    )
+
+
+def size_names(program: Program) -> dict[Var, str]:
+    """A name for each size, even where a file gave unrelated sizes the same one."""
+    names = [size.name for size in program.sizes]
+    return {
+        size: size.name if names.count(size.name) == 1 else f"{size.name}#{place}"
+        for place, size in enumerate(program.sizes)
+    }
+
+
+def input_parameters(program: Program) -> tuple[Parameter, ...]:
+    names: dict[tir.Expr, str] = {**size_names(program)}  # type: ignore[dict-item]
+    return tuple(
+        Parameter(
+            x.name, x.dtype, tuple(e.value if isinstance(e, Const) else names[e] for e in x.shape)
+        )
+        for x in program.inputs
+    )
+
+
+def _typical_sizes(program: Program, typical: Shapes) -> dict[Var, int]:
+    """The sizes in `typical`. Of the others, a batch is 1."""
+    given = bind_shapes(input_parameters(program), typical)
+    batches = {value.shape[0] for value in program.inputs if len(value.shape) > 1}
+    return {
+        size: given.get(name, 1 if size in batches else TYPICAL_SIZE)
+        for size, name in size_names(program).items()
+    }

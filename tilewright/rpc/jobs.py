@@ -1,0 +1,142 @@
+"""Checking and timing code on the device."""
+
+import itertools
+import statistics
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tilewright.errors import RPCError
+from tilewright.rpc import messages
+from tilewright.rpc.messages import Output, ProfileModels, Reply, Request, RunKernel, Stored
+from tilewright.runtime.arrays import Array, agree, aligned_empty, numpy_dtype, on_huge_pages
+from tilewright.runtime.function import Function
+from tilewright.runtime.jit import Library
+from tilewright.runtime.model import Model
+from tilewright.runtime.threads import thread_count
+from tilewright.target import host
+
+KEPT_BYTES = 2 << 30  # of uploaded arrays, besides those of the running job
+MAX_COLD_BYTES = 128 << 20  # more than any cache that one core reaches
+TIMING_SECONDS = 0.008
+MIN_CALLS, MAX_CALLS = 5, 200
+MIN_ROUNDS = 5
+
+
+class Runner:
+    """Runs jobs, and keeps their arrays for the next ones."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[str, Array] = OrderedDict()
+        self._filler = np.empty(0, np.float32)
+        self._filler_position = 0
+
+    def run(self, request: Request) -> Reply:
+        job = request.job
+        if isinstance(job, messages.Describe):
+            return messages.Description(host(), thread_count())
+        for key, data in request.uploads.items():
+            self._kept[key] = on_huge_pages(len(data))
+            self._kept[key][:] = np.frombuffer(data, np.uint8)
+        needed = dict.fromkeys(stored.key for stored in _stored_arrays(job))
+        if missing := [key for key in needed if key not in self._kept]:
+            return messages.Missing(tuple(missing))
+        for key in needed:
+            self._kept.move_to_end(key)
+        while len(self._kept) > len(needed) and sum(map(len, self._kept.values())) > KEPT_BYTES:
+            self._kept.popitem(last=False)
+        return self._run_kernel(job) if isinstance(job, RunKernel) else self._profile(job)
+
+    def _array(self, stored: Stored) -> Array:
+        try:
+            return self._kept[stored.key].view(numpy_dtype(stored.dtype)).reshape(stored.shape)
+        except (TypeError, ValueError) as error:
+            raise RPCError(f"an upload is not the array that the job describes: {error}") from error
+
+    def _argument(self, argument: Stored | Output | float) -> Array | float:
+        if not isinstance(argument, Output):
+            return self._array(argument) if isinstance(argument, Stored) else argument
+        initial = self._array(argument.initial)
+        array = aligned_empty(initial.shape, initial.dtype)
+        array[...] = initial
+        return array
+
+    def _run_kernel(self, job: RunKernel) -> Reply:
+        library = Library(job.code, job.target, [job.signature.name])
+        function = Function(library, job.signature, job.threads)
+        described = list(zip(job.arguments, job.signature.parameters, strict=True))
+        arguments = list(map(self._argument, job.arguments))
+        function(*arguments)
+        unchecked = []
+        for (output, parameter), array in zip(described, arguments, strict=True):
+            if isinstance(output, Output) and isinstance(array, np.ndarray):
+                if output.expected is None:
+                    unchecked.append(array.tobytes())
+                elif not agree(array, self._array(output.expected)):
+                    return messages.Failed("wrong", f"{parameter.name} differs from the reference")
+        if unchecked:
+            return messages.Outputs(tuple(unchecked))
+        calls = (function.bind(*self._chilled(arguments, job)) for _ in itertools.count())
+        return messages.Measured(_typical_seconds(calls, job.hopeless))
+
+    def _chilled(self, arguments: Sequence[Array | float], job: RunKernel) -> list[Array | float]:
+        """The arguments, with numbers that have left the caches in place of the weights.
+
+        In a model each weight is read once in a run, and all the others pass through in between.
+        """
+        cells = min(job.cold_bytes, MAX_COLD_BYTES) // 4
+        if len(self._filler) < cells:
+            self._filler = on_huge_pages(cells * 4).view(np.float32)
+            np.random.default_rng(0).random(dtype=np.float32, out=self._filler)
+        result = list(arguments)
+        for place in job.cold:
+            weights = np.asarray(arguments[place])
+            if weights.dtype == np.float32 and 2 * weights.size <= cells:
+                start = (
+                    self._filler_position if self._filler_position + weights.size <= cells else 0
+                )
+                result[place] = self._filler[start : start + weights.size].reshape(weights.shape)
+                self._filler_position = start + (weights.size // 1024 + 1) * 1024
+        return result
+
+    def _profile(self, job: ProfileModels) -> Reply:
+        inputs = {name: self._array(stored) for name, stored in job.inputs.items()}
+        models = [
+            Model(m.manifest, m.code, self._array(m.weights), job.threads) for m in job.models
+        ]
+        reference = models[0].run(inputs).values()
+        right = [m for m in models if all(map(agree, m.run(inputs).values(), reference))]
+        runs: dict[Model, list[list[float]]] = {model: [] for model in right}
+        deadline = time.perf_counter() + job.seconds
+        while len(runs[right[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:
+            for model in right:
+                model.run(inputs)  # so that the caches hold what they would in a service
+                runs[model] += [model.profile(inputs), model.profile(inputs)]
+        medians = {model: tuple(np.median(times, axis=0).tolist()) for model, times in runs.items()}
+        return messages.Profiles(tuple(map(medians.get, models)))
+
+
+def _stored_arrays(job: RunKernel | ProfileModels) -> Iterator[Stored]:
+    if isinstance(job, ProfileModels):
+        yield from (*job.inputs.values(), *(model.weights for model in job.models))
+        return
+    for argument in job.arguments:
+        parts = (
+            (argument.initial, argument.expected) if isinstance(argument, Output) else (argument,)
+        )
+        yield from (part for part in parts if isinstance(part, Stored))
+
+
+def _typical_seconds(calls: Iterator[Callable[[], None]], hopeless: float | None) -> float:
+    times: list[float] = []
+    while len(times) < MAX_CALLS and (len(times) < MIN_CALLS or sum(times) < TIMING_SECONDS):
+        call = next(calls)
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+        if hopeless and len(times) >= 2 and min(times) > hopeless:
+            return min(times)
+    # Noise only ever adds time, so the lower quartile is steadier than the median.
+    return statistics.quantiles(times, method="inclusive")[0]

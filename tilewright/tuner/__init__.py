@@ -1,0 +1,1 @@
+"""Finding fast schedules for kernels. It knows nothing of graphs."""

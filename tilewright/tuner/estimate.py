@@ -1,0 +1,172 @@
+"""A pencil-and-paper model of a core, which ranks tilings before anything is measured.
+
+Costs are in cycles. A core starts two multiply-adds and two loads in each.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.target import Target
+from tilewright.tir import PrimFunc
+from tilewright.tuner.stages import Context, stages_of
+
+LATENCY = 4  # of a multiply-add
+L2_BYTES_PER_CYCLE = 48
+FAR_BYTES_PER_CYCLE = 10  # from the shared cache or memory
+TASK_CYCLES = 150
+BARRIER_CYCLES = 3000
+L1_WAYS, L1_WAY_BYTES = 8, 4096
+
+
+@dataclass(frozen=True)
+class Product:
+    """A reduction as its tiler sees it: rows by vectors of accumulators, over `depth` steps."""
+
+    rows: Sequence[int]  # extents; the last is the one that a register tile spans
+    vectors: int
+    depth: int
+    batch: int  # independent products that can go to different threads
+    held: int  # those that cannot
+    loads: Sequence[tuple[bool, bool]]  # whether each varies with the row, and with the vector
+    row_stride: int | None  # in bytes, of the operand that is broadcast; None if it is symbolic
+    rows_bytes: int  # of all operands that vary with the row
+    columns_bytes: int  # of all the others
+
+
+def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
+    """The sizes of the tiles that cover `extent`, each with how many there are."""
+    yield size, extent // size
+    if extent % size:
+        yield extent % size, 1
+
+
+def register_tiles(product: Product, target: Target) -> dict[tuple[int, int], float]:
+    """The cycles of the whole product for each (rows, vectors) that fits the registers."""
+
+    def step(rows: int, vectors: int) -> float:
+        loads = sum(
+            (rows if by_row else 1) * (vectors if wide else 1) for by_row, wide in product.loads
+        )
+        streamed = vectors * target.vector_bytes / L2_BYTES_PER_CYCLE
+        cycles = max(rows * vectors / 2, loads / 2, LATENCY, streamed) + 0.04 * (
+            loads + 2 * streamed
+        )
+        if product.row_stride is None:
+            return cycles * (1 if rows <= 8 else 1.2)  # each row's address takes a register
+        sets = L1_WAY_BYTES // math.gcd(product.row_stride, L1_WAY_BYTES)
+        return cycles * (1.3 if product.row_stride and rows > sets * L1_WAYS else 1)
+
+    height = product.rows[-1] if product.rows else 1
+    steps = product.depth * product.batch * product.held * math.prod(product.rows[:-1])
+    shared = any(wide and not by_row for by_row, wide in product.loads)
+    return {
+        (rows, vectors): sum(
+            count * times * (steps * step(r, v) + steps / product.depth * (10 + r * v))
+            for r, count in _pieces(height, rows)
+            for v, times in _pieces(product.vectors, vectors)
+        )
+        for vectors in range(1, min(product.vectors, 8) + 1)
+        for rows in range(1, min(height, 16) + 1)
+        if rows * vectors + (vectors if shared and rows > 1 else 1) + 1 <= target.vector_registers
+    }
+
+
+def block_sizes(extents: Sequence[int]) -> list[int]:
+    """Numbers of tiles that make a box: part of the last axis, or all of it by part of the next."""
+    sizes, inner = {1}, 1
+    for extent in reversed(extents):
+        parts = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
+        sizes |= {inner * size for n in parts for size in (-(-extent // n), min(n, extent))}
+        inner *= extent
+    return sorted(sizes)
+
+
+def block_shape(extents: Sequence[int], size: int) -> list[int]:
+    """The box that has one of `block_sizes`."""
+    shape = []
+    for extent in reversed(extents):
+        shape.append(min(size, extent))
+        size = max(size // extent, 1)
+    return shape[::-1]
+
+
+@dataclass(frozen=True)
+class Staging:
+    """The stages that prepare the operands. Inside a task they may be computed more than once."""
+
+    rows_cycles: float
+    columns_cycles: float
+    halo: int  # extra lines that a block of rows needs
+    bytes: int
+
+
+def task_shapes(
+    product: Product,
+    tile: tuple[int, int],
+    staging: Staging,
+    splits_columns: bool,
+    context: Context,
+) -> dict[tuple[str, str, int, int], float]:
+    """The cycles for each way to cut a product into tasks.
+
+    A way is: where its operands are staged, whether tasks go by rows or by columns, the panels of
+    columns in a task, and the register tiles of rows in a task.
+    """
+    compute = register_tiles(product, context.target)[tile]
+    grid = [*product.rows[:-1], -(-product.rows[-1] // tile[0])] if product.rows else []
+    panels, threads = -(-product.vectors // tile[1]), context.threads
+    cache = context.target.l2_bytes * 0.6
+    rows_bytes, columns_bytes = (
+        product.rows_bytes / product.batch,
+        product.columns_bytes / product.batch,
+    )
+    staged = staging.rows_cycles + staging.columns_cycles
+    costs = {}
+    for height in block_sizes(grid):
+        box = block_shape(grid, height)
+        row_blocks = math.prod(-(-extent // size) for extent, size in zip(grid, box, strict=True))
+        for width in block_sizes([panels]) if splits_columns else [panels]:
+            column_blocks = -(-panels // width)
+            tasks = product.batch * row_blocks * column_blocks
+            share = height * width / (math.prod(grid) * panels * product.batch)
+            # The busiest thread's part. Cores are uneven, so the last task also counts in part.
+            busiest = min(1.0, (-(-tasks // threads) + 0.25) * share)
+            block, strip = rows_bytes / row_blocks, columns_bytes / column_blocks
+            rereads = max(width if block > cache else 1, 1)
+            restaged = staging.rows_cycles * column_blocks + staging.columns_cycles * row_blocks
+            restaged *= 1 + staging.halo / (box[-2] if len(box) > 1 else tile[0] * height)
+            alone = max(threads / product.batch, 1)
+            traffic = {
+                "rows": rows_bytes * rereads
+                + columns_bytes
+                * (min(alone, row_blocks) if columns_bytes + block < cache else row_blocks),
+                "columns": columns_bytes * (1 if strip < cache else row_blocks)
+                + rows_bytes
+                * rereads
+                * (min(alone, column_blocks) if rows_bytes + strip < cache else column_blocks),
+            }
+            for order in traffic if column_blocks > 1 else ["rows"]:
+                work = (
+                    compute
+                    + tasks * TASK_CYCLES
+                    + traffic[order] * product.batch / FAR_BYTES_PER_CYCLE
+                )
+                spilled = staging.bytes / product.batch / row_blocks > cache
+                costs["task", order, width, height] = (work + restaged + spilled * staged) * busiest
+                if staged:
+                    apart = (
+                        staged + 2 * staging.bytes / FAR_BYTES_PER_CYCLE
+                    ) / threads + BARRIER_CYCLES
+                    costs["apart", order, width, height] = work * busiest + apart
+    return costs
+
+
+def kernel_cycles(func: PrimFunc, context: Context) -> float:
+    """A rough cost by which to choose among algorithms: arithmetic, or reading cold weights."""
+    arithmetic = sum(stage.cycles for stage in stages_of(func, context))
+    weights = sum(
+        context.bytes_of(func.buffers[i]) for i in func.attrs.get("layout_free_buffers", ())
+    )
+    reading = weights / FAR_BYTES_PER_CYCLE
+    return max(arithmetic, reading) + 0.5 * min(arithmetic, reading)

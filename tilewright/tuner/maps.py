@@ -1,0 +1,64 @@
+"""Tiling a stage that computes each cell by itself."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.schedule import Schedule
+from tilewright.tir import Var
+from tilewright.tuner.nest import Loop, Nest, cut, handles
+from tilewright.tuner.stages import Stage
+
+PIECE_VECTORS = 128  # of a long row, for one step of a parallel loop
+MAX_UNROLLED_VECTORS = 64
+MAX_UNROLLED_OPERATIONS = 256
+
+
+def tile_map(
+    sch: Schedule, stage: Stage, loops: Sequence[Loop], separable: set[Var], in_task: bool
+) -> Nest:
+    """Vectorize along the stored rows. Selectors, and any reduction, go just around the vector."""
+    reducing = [loop for loop in loops if not loop.axes.isdisjoint(stage.reduced)]
+    spatial = [loop for loop in loops if loop not in reducing]
+    selecting = [x for x in spatial if x.static and not x.axes.isdisjoint(stage.selectors)]
+    spatial = [loop for loop in spatial if loop not in selecting]
+    vector = next((loop for loop in reversed(spatial) if stage.last_axis in loop.axes), None)
+    if vector and stage.last_axis is not None and stage.strided_along(stage.last_axis):
+        if reducing:
+            vector = None
+        elif vector.static and vector.extent <= 4:  # a gather this short is slower than scalars
+            spatial.remove(vector)
+            selecting.append(vector)
+            vector = None
+    if vector:
+        spatial.remove(vector)
+        if vector.axes <= separable and (stage.selectors or not in_task):
+            pieces, vector = cut(
+                sch, vector, stage.lanes * (1 if stage.selectors else PIECE_VECTORS)
+            )
+            spatial += [pieces] if pieces else []
+    outer = [loop for loop in spatial if loop.axes <= separable]
+    held = [loop for loop in spatial if loop not in outer]
+    order = handles(*outer, *held, *reducing, *selecting, vector)
+    if len(order) > 1 and order != handles(*loops):
+        sch.reorder(*order)
+
+    nest = Nest(unrolled=handles(*selecting), vectorized=vector.handle if vector else None)
+    if in_task and not reducing and _is_small(stage, [*spatial, *selecting], vector):
+        nest.unrolled += handles(*spatial)
+    elif outer and (stage.selectors or not in_task):
+        nest.for_producers = nest.for_consumers = outer[-1].handle
+        nest.parallel = [] if in_task else handles(*outer)
+        nest.unrolled += handles(*held) if _is_small(stage, [*held, *selecting], vector) else []
+    if reducing:
+        nest.first_reduction = reducing[0].handle
+    return nest
+
+
+def _is_small(stage: Stage, loops: Sequence[Loop], vector: Loop | None) -> bool:
+    """Whether unrolling `loops` costs little code. It lets their cells live in registers."""
+    vectors = math.prod(loop.extent for loop in loops) * (
+        -(-vector.extent // stage.lanes) if vector else 1
+    )
+    static = all(loop.static for loop in (*loops, vector) if loop)
+    limit = MAX_UNROLLED_OPERATIONS * (4 if stage.selectors else 1)
+    return static and vectors <= MAX_UNROLLED_VECTORS and vectors * stage.operations <= limit

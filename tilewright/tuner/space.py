@@ -1,0 +1,143 @@
+"""The search space of a kernel, derived from the structure of its blocks.
+
+A space is a function that schedules, and asks the samplers wherever there is a choice. Taking the
+likeliest option every time gives the default schedule.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from tilewright.errors import ScheduleError
+from tilewright.lower.prefetch import PREFETCH
+from tilewright.schedule import BlockRV, LoopRV, Schedule
+from tilewright.tir import Const, PrimFunc, dtypes
+from tilewright.tuner.maps import tile_map
+from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, own_loops
+from tilewright.tuner.prepare import prepare
+from tilewright.tuner.reductions import ReductionTiler, shared_operand
+from tilewright.tuner.stages import Context, Stage, separable_axes, stages_of
+
+Decide = Callable[[Sequence[object], Sequence[float]], int]
+CACHE_LINE = 64
+
+
+def likeliest(options: Sequence[object], weights: Sequence[float]) -> int:
+    return max(range(len(options)), key=weights.__getitem__)
+
+
+def generate(func: PrimFunc, context: Context, decide: Decide = likeliest) -> Schedule:
+    """One point of `func`'s space: by default, the one that is estimated to be fastest."""
+    sch = Schedule(func, decide=decide)
+    folds = prepare(sch, context)
+    _Placer(sch, stages_of(sch.func, context), folds).place_all()
+    return sch
+
+
+class _Placer:
+    """Tiles the heaviest stage, draws its neighbours into its loops, and then their neighbours."""
+
+    def __init__(self, sch: Schedule, stages: list[Stage], folds: set[str]) -> None:
+        self.sch, self.stages, self.folds = sch, stages, folds
+        self.separable = separable_axes(stages)
+        self.waiting = list(stages)
+        self.blocks: dict[str, BlockRV] = {}
+
+    def place_all(self) -> None:
+        while self.waiting:
+            reductions = [stage for stage in self.waiting if stage.reduced]
+            heaviest = max((stage.cycles for stage in reductions), default=0)
+            anchor = next((s for s in reductions if s.cycles >= heaviest / 2), self.waiting[-1])
+            self._place(anchor, None)
+
+    def _block(self, stage: Stage) -> BlockRV:
+        if stage.name not in self.blocks:
+            self.blocks[stage.name] = self.sch.get_block(stage.name)
+        return self.blocks[stage.name]
+
+    def _producers(self, stage: Stage) -> list[Stage]:
+        return [other for other in self.waiting if stage.reads(other)]
+
+    def _chain(self, stage: Stage) -> list[Stage]:
+        """`stage`, after the waiting stages that it needs."""
+        chain = [stage]
+        for other in reversed(self.waiting):
+            if other not in chain and any(member.reads(other) for member in chain):
+                chain.insert(0, other)
+        return chain
+
+    def _place(self, stage: Stage, inside: LoopRV | None) -> None:
+        """Schedule `stage`, which stands directly in the loop `inside`, or at the top."""
+        sch, block = self.sch, self._block(stage)
+        before = sum(other.cycles for other in self.waiting)
+        self.waiting.remove(stage)
+        nest = self._tile(stage, inside)
+        for consumer in self.stages:
+            loop = nest.for_consumers or inside
+            if loop and consumer in self.waiting and consumer.reads(stage):
+                self._join(sch.reverse_compute_at, consumer, loop)
+        for producer in reversed(self._producers(stage)):
+            loop = nest.for_producers or inside
+            reused = inside and producer.count(producer.spatial) * 4 < stage.count(stage.spatial)
+            if loop and producer in self.waiting and not reused:
+                self._join(sch.compute_at, producer, loop)
+        for loop in nest.unrolled:
+            sch.unroll(loop)
+        if nest.vectorized:
+            with suppress(ScheduleError):  # its steps depend on each other
+                sch.vectorize(nest.vectorized)
+        if nest.first_reduction and stage.block.init:
+            sch.decompose_reduction(block, nest.first_reduction)
+        work = before - sum(other.cycles for other in self.waiting)
+        self._share_out(nest, stage.context, work)
+
+    def _share_out(self, nest: Nest, context: Context, work: float) -> None:
+        sch, tasks = self.sch, None
+        symbolic = bool(sch.func.sizes)
+        if nest.parallel:
+            with suppress(ScheduleError):  # they depend on each other
+                tasks = sch.fuse(*nest.parallel) if len(nest.parallel) > 1 else nest.parallel[0]
+                if context.threads > 1 and (symbolic or work > PARALLEL_CYCLES):
+                    sch.parallel(tasks)
+        for loop, weights in nest.prefetches:
+            sch.annotate(tasks if tasks and loop in nest.parallel else loop, PREFETCH, weights)
+
+    def _join(self, move: Callable[[BlockRV, LoopRV], None], stage: Stage, loop: LoopRV) -> None:
+        try:
+            move(self._block(stage), loop)
+        except ScheduleError:
+            return  # it waits for another neighbour, or gets a nest of its own
+        self._place(stage, loop)
+
+    def _tile(self, stage: Stage, inside: LoopRV | None) -> Nest:
+        sch, block, separable = self.sch, self._block(stage), self.separable[stage.name]
+        handles = sch.get_loops(block)
+        if inside:
+            shared = [sch.get(handle).var for handle in handles].index(sch.get(inside).var) + 1
+            handles = handles[shared:]
+        loops = own_loops(sch, handles, block, stage)
+        axes = {axis for loop in loops for axis in loop.axes}
+        vertical = stage.last_axis in axes and stage.name not in self.folds
+        if not (vertical and axes.intersection(stage.reduced)):
+            return tile_map(sch, stage, loops, separable, in_task=inside is not None)
+        producers = self._producers(stage)
+        for producer in producers:
+            self._pad_rows(producer, stage)
+        tiler = ReductionTiler(sch, block, stage, loops, separable)
+        nest = tiler.tile(None if inside else [self._chain(producer) for producer in producers])
+        if inside and shared_operand(stage) is None:
+            nest.for_consumers = None  # keep the rows together for the stages that follow
+        return nest
+
+    def _pad_rows(self, producer: Stage, stage: Stage) -> None:
+        """Make a broadcast operand's rows an odd number of cache lines, so they share no set."""
+        buffer = producer.store.buffer
+        line = CACHE_LINE // dtypes.itemsize(buffer.dtype)
+        broadcast = all(stage.last_axis not in load.vars for load in stage.reads(producer))
+        if broadcast and len(buffer.shape) > 1 and buffer not in self.sch.func.buffers:
+            width = buffer.shape[-1]
+            if isinstance(width, Const) and width.value % (8 * line) == 0:
+                self.sch.annotate(
+                    self._block(producer),
+                    "buffer_dim_align",
+                    [[0, len(buffer.shape) - 2, 2 * line, line]],
+                )

@@ -1,0 +1,144 @@
+"""What a search space needs to know about a kernel's blocks."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tilewright.target import Target
+from tilewright.tir import (
+    AxisKind,
+    Binary,
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    Load,
+    PrimFunc,
+    Select,
+    Store,
+    Var,
+    dtypes,
+)
+from tilewright.tir.facts import is_index
+from tilewright.tir.intrinsics import flat_index, product
+from tilewright.tir.linear import stride_along
+from tilewright.tir.visit import find_all, subexpressions, substitute
+
+TYPICAL_SIZE = 128  # for a symbolic size of which nothing is known
+CALL_OPERATIONS = 14  # what an `exp` or `erf` costs, counted in additions
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where a kernel will run, and on what."""
+
+    target: Target
+    threads: int
+    sizes: Mapping[Var, int] = field(default_factory=dict)  # typical values
+
+    def typical(self, extent: Expr) -> int:
+        """The value of `extent` at the typical sizes."""
+        if not isinstance(extent, Const):
+            values = {var: Const(self.sizes.get(var, TYPICAL_SIZE)) for var in extent.vars}
+            extent = substitute(extent, values)
+        return max(extent.value, 1) if isinstance(extent, Const) else TYPICAL_SIZE
+
+    def bytes_of(self, buffer: Buffer) -> int:
+        return math.prod(map(self.typical, buffer.shape)) * dtypes.itemsize(buffer.dtype)
+
+
+class Stage:
+    """A block that makes one store, to a cell named by its spatial axes."""
+
+    def __init__(self, block: Block, store: Store, context: Context) -> None:
+        self.name, self.block, self.store, self.context = block.name, block, store, context
+        self.extents = {axis.var: context.typical(axis.extent) for axis in block.axes}
+        self.spatial = [axis.var for axis in block.axes if axis.kind is AxisKind.SPATIAL]
+        self.reduced = [axis.var for axis in block.axes if axis.kind is AxisKind.REDUCE]
+        self._parts = list(subexpressions(store.value))
+        self.loads = [
+            e for e in self._parts if isinstance(e, Load) and e.buffer is not store.buffer
+        ]
+        self.lanes = context.target.vector_bytes // dtypes.itemsize(store.buffer.dtype)
+
+    def reads(self, producer: "Stage") -> list[Load]:
+        return [load for load in self.loads if load.buffer is producer.store.buffer]
+
+    def count(self, axes: Sequence[Var]) -> int:
+        return math.prod(self.extents[axis] for axis in axes)
+
+    @cached_property
+    def last_axis(self) -> Var | None:
+        """The spatial axis along which the stored cells are neighbours."""
+        cell = Load(self.store.buffer, self.store.indices)
+        long = [axis for axis in self.spatial if self.extents[axis] > 1]
+        return next((axis for axis in reversed(long) if self.stride(cell, axis) == 1), None)
+
+    def stride(self, load: Load, axis: Var) -> int | None:
+        """The cells between two steps of `axis`, or None if that is not one constant."""
+        if axis not in load.vars:
+            return 0
+        stride = stride_along(flat_index(load.indices, load.buffer.shape), axis)
+        return None if stride is None or stride.terms else stride.const
+
+    def strided_along(self, axis: Var) -> list[Load]:
+        """The loads that a vector along `axis` would have to gather."""
+        return [load for load in self.loads if self.stride(load, axis) not in (0, 1)]
+
+    @cached_property
+    def selectors(self) -> list[Var]:
+        """Short axes that choose among formulas. Unrolling them leaves straight-line code."""
+        tests = [part.operands[0] for part in self._parts if isinstance(part, Select)]
+        chosen = {test.a for test in tests if isinstance(test, Binary) and test.op == "=="}
+        return [axis for axis in self.spatial if axis in chosen and self.extents[axis] <= 8]
+
+    @cached_property
+    def operations(self) -> float:
+        """Roughly how many instructions one step takes."""
+        work = [
+            part for part in self._parts if part.operands and part.buffers and not is_index(part)
+        ]
+        total = sum(CALL_OPERATIONS if isinstance(part, Call) else 1 for part in work)
+        return max(total / self.count(self.selectors), 1)
+
+    @property
+    def flops(self) -> Expr:
+        """Arithmetic on floats, where a function such as `exp` counts as one."""
+        arithmetic = (x for x in self._parts if isinstance(x, Binary | Call) and x.buffers)
+        each = sum(dtypes.is_float(part.dtype) for part in arithmetic)
+        return product(axis.extent for axis in self.block.axes) * each // self.count(self.selectors)
+
+    @cached_property
+    def cycles(self) -> float:
+        """Roughly how long one core takes over the whole stage, with everything in its caches."""
+        steps = self.count([*self.spatial, *self.reduced]) / self.lanes
+        return steps * (0.5 if self.reduced and len(self.loads) > 1 else 0.5 + self.operations / 3)
+
+
+def stages_of(func: PrimFunc, context: Context) -> list[Stage]:
+    """The blocks of `func` that a space can schedule, in order."""
+    return [
+        Stage(block, block.body, context)
+        for block in find_all(func.body, Block)
+        if isinstance(block.body, Store)
+        and all(axis.kind in (AxisKind.SPATIAL, AxisKind.REDUCE) for axis in block.axes)
+    ]
+
+
+def separable_axes(stages: Sequence[Stage]) -> dict[str, set[Var]]:
+    """For each stage, the axes along which a tile of later stages needs only a tile of it."""
+    separable: dict[str, set[Var]] = {}
+    for place in reversed(range(len(stages))):
+        stage = stages[place]
+        axes = separable[stage.name] = set(stage.spatial)
+        for consumer in stages[place + 1 :]:
+            loads = consumer.reads(stage)
+            for written, *read in zip(
+                stage.store.indices, *(x.indices for x in loads), strict=True
+            ):
+                pointwise = all(i is read[0] and is_index(i) and i.vars for i in read)
+                if not pointwise or (read and not read[0].vars <= separable[consumer.name]):
+                    axes -= written.vars
+    return separable
