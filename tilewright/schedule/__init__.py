@@ -1,7 +1,8 @@
 """Schedules: checked rewrites of a program's loops and buffers, and traces that replay them."""
 
 from tilewright.schedule.handles import BlockRV, ExprRV, LoopRV
+from tilewright.schedule.primitives.intrinsics import TensorIntrin
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
 
-__all__ = ["BlockRV", "ExprRV", "LoopRV", "Schedule", "Trace"]
+__all__ = ["BlockRV", "ExprRV", "LoopRV", "Schedule", "TensorIntrin", "Trace"]

@@ -8,6 +8,7 @@ from tilewright.schedule.site import (
     Site,
     find_allocation,
     find_block,
+    find_loop,
     pack,
     position,
     unpack,
@@ -15,7 +16,7 @@ from tilewright.schedule.site import (
 from tilewright.schedule.stages import Stage
 from tilewright.tir.dependence import self_contained
 from tilewright.tir.expr import Buffer
-from tilewright.tir.stmt import NOTHING, Allocate, Block, For, PrimFunc, Seq, Stmt
+from tilewright.tir.stmt import NOTHING, Allocate, Block, For, PrimFunc, Seq, Stmt, seq
 
 _PLACE = Block("\0", (), NOTHING)  # stands where a block is going, while allocations move
 
@@ -130,3 +131,27 @@ def stranded(stage: Stage, depth: int, besides: Sequence[Buffer] = ()) -> list[B
     """The stage's buffers that are allocated below `depth`, where they would be out of reach."""
     allocated = {s.buffer for s in stage.site.path[depth + 1 :] if isinstance(s, Allocate)}
     return [b for b in (*stage.inputs, *stage.outputs) if b in allocated and b not in besides]
+
+
+def require_own_loop(block: Site[Block], loop: Site[For]) -> None:
+    if not loop.encloses(block) or loop.scope_depth != block.scope_depth:
+        raise Refusal(
+            "{loop} is not one of the loops of {block}",
+            hint="pick one from get_loops",
+            loop=loop.node,
+            block=block.node,
+        )
+
+
+def preceded(
+    stage: Stage, target: Site[For], first: Stmt, depth: int, rest: Stmt
+) -> tuple[PrimFunc, list[Buffer]]:
+    """Put `first` before `target`, and `rest` in place of the stage's ancestor at `depth`.
+
+    Also returns the outputs whose allocations had to leave `target`.
+    """
+    lifted = [buffer for buffer in stranded(stage, target.depth) if buffer in stage.outputs]
+    site = find_block(hoisted(stage.site.func, lifted), stage.block.name)
+    loop = find_loop(site.func, target.node.var)
+    site = site.ancestor(site.depth - (stage.site.depth - depth))
+    return settled(loop.replaced(seq([first, site.rebuilt(loop.depth, rest)])), lifted), lifted

@@ -1,5 +1,6 @@
 """Building loop nests, and rebinding the blocks under a loop that changes."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,8 +12,20 @@ from tilewright.tir.facts import is_index
 from tilewright.tir.footprint import Footprint, extents_of
 from tilewright.tir.intrinsics import all_of
 from tilewright.tir.linear import constant, linear
-from tilewright.tir.stmt import Allocate, Axis, AxisKind, Block, For, Seq, Stmt, Store, guarded, seq
-from tilewright.tir.visit import rewrite, substitute, used_vars
+from tilewright.tir.stmt import (
+    Allocate,
+    Axis,
+    AxisKind,
+    Block,
+    For,
+    Let,
+    Seq,
+    Stmt,
+    Store,
+    guarded,
+    seq,
+)
+from tilewright.tir.visit import map_annotation, redirect, rewrite, substitute, used_vars
 
 mentioned = lru_cache(maxsize=512)(used_vars)  # block bodies outlive many steps
 
@@ -27,7 +40,10 @@ def rebind(
     if isinstance(stmt, For) and not stmt.extent.buffers:
         extent = substitute(stmt.extent, values) if stmt.extent.vars else stmt.extent
         body = rebind(stmt.body, values, guard, analyzer and analyzer.bind(stmt.var, extent))
-        return For(stmt.var, extent, body, stmt.kind, stmt.annotations, stmt.thread)
+        notes = stmt.annotations and map_annotation(
+            stmt.annotations, lambda e: substitute(e, values)
+        )
+        return For(stmt.var, extent, body, stmt.kind, notes, stmt.thread)
     if isinstance(stmt, Seq):
         return seq(rebind(inner, values, guard, analyzer) for inner in stmt.stmts)
     if isinstance(stmt, Allocate) and not any(e.vars & values.keys() for e in stmt.buffer.shape):
@@ -60,6 +76,7 @@ def inner_vars(block: Block) -> set[Var]:
     """The variables that a block mentions, other than in its bindings and predicate."""
     regions = (*(block.reads or ()), *(block.writes or ()))
     exprs = [*(a.extent for a in block.axes), *(e for r in regions for e in r.starts + r.extents)]
+    map_annotation(block.annotations, lambda expr: exprs.append(expr) or expr)  # type: ignore[func-returns-value]
     found = mentioned(block.body) | mentioned(block.init) if block.init else mentioned(block.body)
     return found.union(*(expr.vars for expr in exprs))
 
@@ -86,17 +103,20 @@ def copied(loops: Iterable[For], values: dict[Var, Expr], suffix: str = "") -> l
     return copies
 
 
-def with_new_vars(stmt: Stmt) -> Stmt:
-    """A copy of `stmt` whose loops and block axes have variables of their own."""
+def duplicate(stmt: Stmt, rename: Callable[[str], str]) -> Stmt:
+    """A copy of `stmt` with loops, axes and allocations of its own, and its blocks renamed."""
 
     def renew(inner: Stmt) -> Stmt:
-        if isinstance(inner, For):
-            var = Var(inner.var.name)
+        if isinstance(inner, For | Let):
+            var = Var(inner.var.name, inner.var.dtype)
             return replace(inner, var=var, body=substitute(inner.body, {inner.var: var}))
+        if isinstance(inner, Allocate):
+            buffer = copy.copy(inner.buffer)
+            return Allocate(buffer, redirect(inner.body, inner.buffer, buffer))
         if isinstance(inner, Block):
             fresh = {axis.var: Var(axis.var.name) for axis in inner.axes}
             axes = tuple(replace(axis, var=fresh[axis.var]) for axis in inner.axes)
-            return substitute(replace(inner, axes=axes), fresh)
+            return substitute(replace(inner, name=rename(inner.name), axes=axes), fresh)
         return inner
 
     return rewrite(stmt, renew)
@@ -128,6 +148,12 @@ def spatial_block(name: str, shape: Sequence[Expr], body: Callable[[list[Var]], 
     axes = [Var(f"v{place}") for place in range(len(shape))]
     pairs = zip(axes, shape, strict=True)
     return Block(name, tuple(Axis(v, n, AxisKind.SPATIAL, v) for v, n in pairs), body(axes))
+
+
+def whole(shape: Sequence[Expr], conditions: Iterable[Expr] = ()) -> Footprint:
+    """Every point of `shape`, if `conditions` hold."""
+    loops = {Var("ax"): extent for extent in shape}
+    return Footprint(loops, tuple(loops), tuple(conditions))
 
 
 def copy_block(name: str, source: Buffer, target: Buffer) -> Block:

@@ -5,16 +5,22 @@ from typing import Any
 
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.primitives import (
+    blocks,
     cache,
     consumers,
     inline,
+    intrinsics,
     layout,
     lookup,
     loops,
     marks,
+    padding,
+    pieces,
     producers,
     reduction,
+    reindexing,
     sampling,
+    storage,
 )
 from tilewright.schedule.state import Decide, State
 from tilewright.tir.expr import Expr
@@ -91,6 +97,8 @@ class Schedule(State):
     fuse = loops.fuse
     reorder = loops.reorder
     add_unit_loop = loops.add_unit_loop
+    loop_partition = pieces.loop_partition
+    merge = pieces.merge
 
     parallel = marks.parallel
     vectorize = marks.vectorize
@@ -103,11 +111,32 @@ class Schedule(State):
     reverse_compute_at = consumers.reverse_compute_at
     compute_inline = inline.compute_inline
     reverse_compute_inline = inline.reverse_compute_inline
+    fuse_reduction_epilogue = inline.fuse_reduction_epilogue
 
     cache_read = cache.cache_read
     cache_write = cache.cache_write
+    cache_inplace = cache.cache_inplace
+    read_at = cache.read_at
+    write_at = cache.write_at
+
+    reindex = reindexing.reindex
+    reindex_cache_read = reindexing.reindex_cache_read
+    reindex_cache_write = reindexing.reindex_cache_write
+    cache_index = reindexing.cache_index
 
     decompose_reduction = reduction.decompose_reduction
     rfactor = reduction.rfactor
 
     transform_layout = layout.transform_layout
+    transform_block_layout = layout.transform_block_layout
+    reorder_block_iter_var = layout.reorder_block_iter_var
+
+    set_scope = storage.set_scope
+    storage_align = storage.storage_align
+    rolling_buffer = storage.rolling_buffer
+
+    decompose_padding = padding.decompose_padding
+    pad_einsum = padding.pad_einsum
+
+    blockize = blocks.blockize
+    tensorize = intrinsics.tensorize

@@ -65,6 +65,15 @@ class Stage:
         outside = self.site.ancestor(depth).analyzer()
         return footprint(extents_of(loops), values, [*conditions, self.block.predicate], outside)
 
+    def is_plain_nest(self) -> bool:
+        """Whether the block's own loops run each of its instances, once."""
+        top = self.site.own_nest()
+        return (
+            self.instances(top.depth).is_whole([a.extent for a in self.block.axes], top.analyzer())
+            and self.runs_once(top.depth)
+            and self.reduces_within(top.depth)
+        )
+
     def runs_once(self, depth: int) -> bool:
         """Whether no instance is repeated in one run of the enclosing statement at `depth`."""
         loops, _ = self.site.controls(depth)
@@ -106,10 +115,11 @@ class Stage:
             and self.starts_at_origin()
             and self.runs_once(top)
             and not other_user(self.site.path[top], self.block, self.outputs)
-            and (self.accumulates() or self._in_axis_order(top))
+            and (self.accumulates() or self.in_axis_order(top))
         )
 
-    def _in_axis_order(self, top: int) -> bool:
+    def in_axis_order(self, top: int) -> bool:
+        """Whether the loops step through the reduce axes in order, the last fastest."""
         axes = self.ordered_axes
         reducing = {var for axis in axes for var in axis.value.vars}
         loops = [loop for loop in self.site.controls(top)[0] if loop.var in reducing]

@@ -5,18 +5,20 @@ only that no proof was found. Each `analyzer` holds the facts outside the statem
 """
 
 from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from tilewright.tir.access import Access, accesses
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.division import divide
 from tilewright.tir.expr import ZERO, Address, Binary, Buffer, Call, Expr, Load, Var, binary
+from tilewright.tir.facts import is_index
 from tilewright.tir.footprint import Footprint, extents_of, footprint, only_bounds_above
 from tilewright.tir.intrinsics import OPAQUE, all_of, conjuncts
 from tilewright.tir.linear import Linear, linear
 from tilewright.tir.solve import agreeing, solve
-from tilewright.tir.stmt import Allocate, Block, For, Stmt, Store
-from tilewright.tir.visit import children, expressions, subexpressions, substitute
+from tilewright.tir.stmt import Allocate, Block, Evaluate, For, Stmt, Store, seq
+from tilewright.tir.visit import children, expressions, rewrite, subexpressions, substitute
 
 # Stands for whatever a call that we cannot see into may read or change.
 OUTSIDE_WORLD = Buffer("the state behind an external call", ())
@@ -72,6 +74,12 @@ def touches(stmt: Stmt, buffer: Buffer) -> bool:
     return buffer in reads or buffer in writes
 
 
+def contended(first: Stmt, second: Stmt) -> list[Buffer]:
+    """The buffers that both statements use, and at least one writes."""
+    written = buffers_used(first)[1] | buffers_used(second)[1]
+    return [buffer for buffer in written if touches(first, buffer) and touches(second, buffer)]
+
+
 class Overlaps:
     """Compares accesses that were found in one statement."""
 
@@ -106,6 +114,42 @@ class Overlaps:
         """Whether `a` and `b` touch one cell only within one iteration of all these loops."""
         return self.shared(a, b, loops).issuperset(loops)
 
+    def never_later(self, a: Access, b: Access, loops: Sequence[Var]) -> bool:
+        """Whether, if they touch one cell, `a` is in no later iteration of any loop than `b`."""
+        same = self.shared(a, b, loops)
+        if same.issuperset(loops) or a.indices is None or b.indices is None:
+            return same.issuperset(loops)
+        pairs, facts = zip(a.indices, b.indices, strict=True), self.facts(b)
+        values = solve(pairs, [loop.var for loop in a.loops], self.facts(a), facts) or {}
+        return all(
+            var in same or (var in values and facts.nonnegative(linear(var) - values[var]))
+            for var in loops
+        )
+
+
+def known_accesses(stmt: Stmt, buffer: Buffer) -> list[Access]:
+    """Like `accesses`, but a tensor intrinsic touches the regions that it was matched to."""
+    found = accesses(stmt, buffer)
+    if all(access.indices is not None and all(map(is_index, access.indices)) for access in found):
+        return found
+    return accesses(rewrite(stmt, _as_declared), buffer)
+
+
+def _as_declared(stmt: Stmt) -> Stmt:
+    if not isinstance(stmt, Block) or TENSORIZED not in stmt.annotations or not stmt.writes:
+        return stmt
+    parts = []
+    for region in (*(stmt.reads or ()), *stmt.writes):
+        steps = [Var("step") for _ in region.starts]
+        cell = region.buffer[[at + step for at, step in zip(region.starts, steps, strict=True)]]
+        part: Stmt = (
+            Store(cell.buffer, cell.indices, cell) if region in stmt.writes else Evaluate(cell)
+        )
+        for step, extent in zip(steps, region.extents, strict=True):
+            part = For(step, extent, part)
+        parts.append(part)
+    return replace(stmt, body=seq(parts))
+
 
 def conflicts(found: Iterable[Access]) -> Iterator[tuple[Access, Access]]:
     """The pairs of accesses of which at least one writes, an access with itself included."""
@@ -132,7 +176,7 @@ def carried_by(loop: For, analyzer: Analyzer, among: Container[Buffer]) -> Buffe
     """One of these buffers through which an iteration of `loop` may affect another, if any."""
     overlaps = Overlaps(analyzer)
     for buffer in filter(among.__contains__, buffers_used(loop)[1]):
-        pairs = conflicts(accesses(loop, buffer))
+        pairs = conflicts(known_accesses(loop, buffer))
         if buffer is OUTSIDE_WORLD or not all(
             overlaps.same_iteration(a, b, [loop.var]) for a, b in pairs
         ):
@@ -168,7 +212,7 @@ def blocks_reordering(nest: For, order: Sequence[Var], analyzer: Analyzer) -> Bu
     """A buffer whose contents may change if the outer loops of `nest` run in this order."""
     overlaps = Overlaps(analyzer)
     for buffer in buffers_used(nest)[1]:
-        found = accesses(nest, buffer)
+        found = known_accesses(nest, buffer)
         if buffer is OUTSIDE_WORLD:
             return buffer
         old = [loop.var for loop in found[0].loops[: len(order)]]
@@ -237,9 +281,7 @@ def covers(write: Access, read: Access, analyzer: Analyzer) -> bool:
     if write.zeros:
         if not starts_inside(write, analyzer):
             return False
-        write = Access(
-            write.buffer, write.indices, True, write.loops, write.conditions, None, write.stmt
-        )
+        write = replace(write, zeros=())
     if write.indices and write.indices == read.indices and fixed == len(write.loops):
         fixed_cell = not any(e.buffers for e in (*write.indices, *write.conditions))
         if fixed_cell and set(write.conditions) <= set(read.conditions):

@@ -107,6 +107,7 @@ def footprint(
     while simpler := (
         _without_unused(nest, analyzer)
         or _tightened(nest, analyzer)
+        or _shifted(nest, analyzer)
         or _merged(nest, analyzer)
         or _unfused(nest, analyzer)
     ):
@@ -207,6 +208,16 @@ def _tightened(nest: Footprint, analyzer: Analyzer) -> Footprint | None:
                     rest = tuple(other for other in nest.conditions if other is not condition)
                     tighter = Footprint(nest.loops | {var: extent.expr()}, nest.indices, rest)
                     return _simplified(tighter, analyzer)
+    return None
+
+
+def _shifted(nest: Footprint, analyzer: Analyzer) -> Footprint | None:
+    """for x in range(n): if c <= x: S(x)   ->   for x in range(n - c): S(x + c)"""
+    for room in filter(None, map(slack, nest.conditions)):
+        match list(room.terms.items()):
+            case [(Var() as var, 1)] if room.const < 0 and var in set(_free_loops(nest)):
+                shorter = nest.loops | {var: (linear(nest.loops[var]) + room.const).expr()}
+                return _simplified(nest.substituted(shorter, {var: var - room.const}), analyzer)
     return None
 
 

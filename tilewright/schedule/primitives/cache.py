@@ -1,53 +1,36 @@
 """Staging a buffer through a copy."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
-from tilewright.schedule.handles import BlockRV
-from tilewright.schedule.nests import copy_block, enclosing_box, over, reach
+from tilewright.schedule.copies import (
+    cells_written,
+    new_cache,
+    outermost,
+    overwriting,
+    read_only,
+    reading_nest,
+    regions_read,
+    staged_reads,
+    writing_nest,
+    written_through,
+)
+from tilewright.schedule.handles import BlockRV, LoopRV
+from tilewright.schedule.moves import require_own_loop
+from tilewright.schedule.nests import copy_block, over
 from tilewright.schedule.primitives.lookup import operand
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, find_allocation, find_block, unused_name
+from tilewright.schedule.site import Site, unused_name
+from tilewright.schedule.stages import other_user
 from tilewright.schedule.state import State, primitive
-from tilewright.tir.access import Access, accesses
-from tilewright.tir.analyzer import Analyzer
+from tilewright.tir.access import accesses
 from tilewright.tir.dependence import (
     buffers_used,
-    covers,
-    is_covered,
     self_contained,
     touches,
-    written_cells,
 )
 from tilewright.tir.expr import Buffer
-from tilewright.tir.footprint import Footprint
-from tilewright.tir.stmt import Allocate, Block, PrimFunc, Seq, Stmt, seq
+from tilewright.tir.stmt import Block, For, Seq, Stmt, seq
 from tilewright.tir.visit import map_children, redirect
-
-
-def new_cache(func: PrimFunc, buffer: Buffer, scope: str, name: str = "") -> Buffer:
-    """A buffer like `buffer` in another scope. The block that fills it takes the same name."""
-    require_scope(scope)
-    name = unused_name(func, name or f"{buffer.name}_{scope}")
-    return Buffer(name, buffer.shape, buffer.dtype, scope)
-
-
-def require_scope(scope: str) -> None:
-    if not isinstance(scope, str) or not scope:
-        raise Refusal(
-            "{scope} is not the name of a storage scope",
-            hint='use, for example, "global" or "local"',
-            scope=repr(scope),
-        )
-
-
-def outermost(site: Site[Block], buffer: Buffer, wanted: Callable[[Stmt], bool]) -> Site[Stmt]:
-    """The outermost `wanted` statement around a block, within its scope and the buffer's life."""
-    allocation = find_allocation(site.func, buffer)
-    if site.depth == 0:
-        raise Refusal("{block} is the whole function", hint="choose a block in it", block=site.node)
-    start = max(site.scope_depth, allocation.depth if allocation else -1) + 1
-    depths = (d for d in range(start, site.depth) if not isinstance(site.path[d], Seq | Allocate))
-    return site.ancestor(next((d for d in depths if wanted(site.path[d])), site.depth))
 
 
 def _run_around(site: Site[Stmt], buffer: Buffer) -> tuple[Site[Stmt], list[Stmt], int, int]:
@@ -89,49 +72,6 @@ def _chosen(sch: State, blocks: Sequence[BlockRV | str] | None) -> list[Block]:
     return list(dict.fromkeys(sch.block(block).node for block in blocks or ()))
 
 
-def regions_read(reads: Sequence[Access], analyzer: Analyzer) -> Iterator[Footprint]:
-    """Sets of cells that hold all that `reads` load: a box, and then the exact set if known."""
-    shape = reads[0].buffer.shape
-    spans = [
-        [reach(read.indices[axis] if read.indices else None, read, analyzer) for read in reads]
-        for axis in range(len(shape))
-    ]
-    yield enclosing_box(spans, shape, analyzer)
-    for read in reads:
-        exact = written_cells(read, 0, analyzer)
-        if exact and all(
-            other is read
-            or (other.indices and exact.holds(other.indices, analyzer, other.inside(analyzer)))
-            for other in reads
-        ):
-            yield exact
-
-
-def copies_written_cells(func: PrimFunc, copy: str, buffer: Buffer) -> bool:
-    """Whether the block called `copy` reads only cells of `buffer` that hold values."""
-    if (allocation := find_allocation(func, buffer)) is None:
-        return True
-    found = accesses(allocation.node.body, buffer)
-    read = next(access for access in found if access.stmt is find_block(func, copy).node.body)
-    return is_covered(found, read, allocation.analyzer())
-
-
-def staged_reads(
-    reads: Sequence[Access], analyzer: Analyzer, copy: Block, build: Callable[[Stmt], PrimFunc]
-) -> PrimFunc:
-    """The function that `build` makes around a nest which runs `copy` for the cells read."""
-    buffer = next(iter(buffers_used(copy)[0]))
-    for attempt, cells in enumerate(regions_read(reads, analyzer)):
-        func = build(over(cells, copy, unit_loops=True))
-        if attempt or copies_written_cells(func, copy.name, buffer):
-            return func
-    raise Refusal(
-        "a copy of the part of {buffer} that is read might take in cells that nothing has written",
-        hint="make the cache before moving or cutting up the producer of {buffer}",
-        buffer=buffer,
-    )
-
-
 @primitive
 def cache_read(
     sch: State,
@@ -148,16 +88,9 @@ def cache_read(
     contents reads it, or only `consumer_blocks` if they are given.
     """
     site = sch.block(block)
-    buffer = operand(sch, site.node, "read", read_buffer_index)
-    if buffer in buffers_used(site.node)[1]:
-        raise Refusal(
-            "{block} also writes {buffer}, so a copy would go stale",
-            hint="use cache_inplace",
-            block=site.node,
-            buffer=buffer,
-        )
+    buffer = read_only(site.node, operand(sch, site.node, "read", read_buffer_index))
     cache = new_cache(sch.func, buffer, storage_scope)
-    top = outermost(site, buffer, lambda stmt: buffer not in buffers_used(stmt)[1])
+    top = reading_nest(site, buffer)
     parent, stmts, start, end = _run_around(top, buffer)
     if chosen := _chosen(sch, consumer_blocks):
         stmts[start:end] = _redirect_blocks(stmts[start:end], chosen, buffer, cache)
@@ -178,40 +111,6 @@ def cache_read(
     return sch.block_handle(cache.name)
 
 
-def cells_written(top: Site[Stmt], block: Block, buffer: Buffer) -> Footprint:
-    """Exactly the cells of `buffer` that the statement at `top` writes."""
-    analyzer = top.analyzer()
-    writes = [access for access in accesses(top.node, buffer) if access.writes]
-    for main in reversed(writes):
-        cells = None if main.zeros else written_cells(main, 0, analyzer)
-        if cells and all(other is main or covers(main, other, analyzer) for other in writes):
-            return cells
-    raise Refusal(
-        "which cells of {buffer} are written by {block} depends on data, or has no one description",
-        hint="use cache_inplace, which first copies the old contents",
-        block=block,
-        buffer=buffer,
-    )
-
-
-def writing_nest(site: Site[Block], buffer: Buffer) -> Site[Stmt]:
-    """The outermost statement around a block in which nothing else uses the buffer's values."""
-
-    def is_private(stmt: Stmt) -> bool:
-        blocks = {access.block: None for access in accesses(stmt, buffer)}
-        return all(block and buffer in buffers_used(block)[1] for block in blocks)
-
-    top = outermost(site, buffer, is_private)
-    if not self_contained(top.node, buffer, top.analyzer()):
-        raise Refusal(
-            "{block} updates values that {buffer} held before, which a fresh cache would lack",
-            hint="use cache_inplace, or cache_write before decompose_reduction",
-            block=site.node,
-            buffer=buffer,
-        )
-    return top
-
-
 @primitive
 def cache_write(
     sch: State,
@@ -230,13 +129,11 @@ def cache_write(
     buffer = operand(sch, site.node, "write", write_buffer_index)
     cache = new_cache(sch.func, buffer, storage_scope)
     top = writing_nest(site, buffer)
-    cells = cells_written(top, site.node, buffer)
-    copy = over(cells, copy_block(cache.name, cache, buffer), unit_loops=True)
     parent, stmts, _, end = _run_around(top, buffer)
     here = stmts.index(top.node)
     chosen = _chosen(sch, consumer_blocks)
     later = _redirect_blocks(stmts[here + 1 : end], chosen, buffer, cache)
-    stmts[here:end] = [redirect(top.node, buffer, cache), copy, *later]
+    stmts[here:end] = [*written_through(top, site.node, buffer, cache), *later]
     if chosen and not self_contained(seq(stmts), cache, top.analyzer()):
         raise Refusal(
             "a consumer may read cells of {buffer} that {block} does not write here",
@@ -244,5 +141,81 @@ def cache_write(
             block=site.node,
             buffer=buffer,
         )
-    sch.commit(parent.replaced(seq(stmts), allocating=[cache]))
+    sch.commit(parent.replaced(seq(stmts), allocating=[cache]), suspects=[buffer])
+    return sch.block_handle(cache.name)
+
+
+@primitive
+def cache_inplace(
+    sch: State, block: BlockRV | str, read_buffer_index: int, storage_scope: str
+) -> list[BlockRV]:
+    """Have a block that updates a buffer work on a copy. Returns the blocks that copy in and out.
+
+    A[i] += x   ->   A_local[i] = A[i]; A_local[i] += x; A[i] = A_local[i]
+    """
+    site = sch.block(block)
+    buffer = operand(sch, site.node, "read", read_buffer_index)
+    if buffer not in buffers_used(site.node)[1]:
+        raise Refusal(
+            "{block} does not write {buffer}", hint="use cache_read", block=site.node, buffer=buffer
+        )
+    cache = new_cache(sch.func, buffer, storage_scope)
+    back = unused_name(sch.func, cache.name, [cache.name])
+    top = outermost(site, buffer, lambda stmt: not other_user(stmt, site.node, [buffer]))
+    found, analyzer = accesses(top.node, buffer), top.analyzer()
+    if written := cells_written(top, buffer):
+        found = [access for access in found if not access.writes]
+    else:  # cells that are not written go back as they came
+        written = next(regions_read(found, analyzer))
+    rest = [redirect(top.node, buffer, cache), over(written, copy_block(back, cache, buffer), True)]
+    copy = copy_block(cache.name, buffer, cache)
+    func = staged_reads(
+        found, analyzer, copy, lambda nest: top.replaced(seq([nest, *rest]), [cache])
+    )
+    sch.commit(func, suspects=[buffer])
+    return [sch.block_handle(cache.name), sch.block_handle(back)]
+
+
+def _statement_under(loop: Site[For], site: Site[Block], buffer: Buffer) -> Site[Stmt]:
+    """The statement of a loop's body that holds a block."""
+    require_own_loop(site, loop)
+    return outermost(site, buffer, lambda stmt: stmt not in loop.path)
+
+
+@primitive
+def read_at(
+    sch: State, loop: LoopRV, block: BlockRV | str, read_buffer_index: int, storage_scope: str
+) -> BlockRV:
+    """Copy, in each iteration of `loop`, what the block reads of a buffer. Returns the copy.
+
+    for i: C[i] = f(A[i, :])   ->   for i: A_local[i, :] = A[i, :]; C[i] = f(A_local[i, :])
+    """
+    site = sch.block(block)
+    buffer = operand(sch, site.node, "read", read_buffer_index)
+    top = _statement_under(sch.loop(loop), site, buffer)
+    cache = new_cache(sch.func, read_only(top.node, buffer), storage_scope)
+    reader = site.rebuilt(top.depth, redirect(site.node, buffer, cache))
+    func = staged_reads(
+        accesses(reader, cache),
+        top.analyzer(),
+        copy_block(cache.name, buffer, cache),
+        lambda copy: top.replaced(seq([copy, reader]), [cache]),
+    )
+    sch.commit(func, suspects=[buffer])
+    return sch.block_handle(cache.name)
+
+
+@primitive
+def write_at(
+    sch: State, loop: LoopRV, block: BlockRV | str, write_buffer_index: int, storage_scope: str
+) -> BlockRV:
+    """Have the block write a new buffer, which each iteration of `loop` copies to the old one.
+
+    for i: C[i, :] = f(i)   ->   for i: C_local[i, :] = f(i); C[i, :] = C_local[i, :]
+    """
+    site = sch.block(block)
+    buffer = operand(sch, site.node, "write", write_buffer_index)
+    top = overwriting(_statement_under(sch.loop(loop), site, buffer), site.node, buffer)
+    cache = new_cache(sch.func, buffer, storage_scope)
+    sch.commit(top.replaced(seq(written_through(top, site.node, buffer, cache)), [cache]), [buffer])
     return sch.block_handle(cache.name)

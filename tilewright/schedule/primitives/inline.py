@@ -6,7 +6,7 @@ from dataclasses import replace
 from tilewright.schedule.allocation import hoisted, settled, without_allocations
 from tilewright.schedule.following import pulled, readers_of
 from tilewright.schedule.handles import BlockRV
-from tilewright.schedule.moves import require_served, siblings, stranded
+from tilewright.schedule.moves import require_same_scope, require_served, siblings, stranded
 from tilewright.schedule.nests import over
 from tilewright.schedule.primitives.lookup import producers
 from tilewright.schedule.refusal import Refusal
@@ -21,12 +21,12 @@ from tilewright.schedule.stages import (
 from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.analyzer import Analyzer
-from tilewright.tir.dependence import touches
-from tilewright.tir.expr import Buffer, Expr, Load, Var
+from tilewright.tir.dependence import accumulation, touches
+from tilewright.tir.expr import Buffer, Expr, Load, Var, binary
 from tilewright.tir.footprint import Footprint
 from tilewright.tir.intrinsics import all_of
 from tilewright.tir.solve import solve, solved_vars
-from tilewright.tir.stmt import NOTHING, Block, Let, PrimFunc, Stmt, Store, seq
+from tilewright.tir.stmt import NOTHING, Block, Let, PrimFunc, Stmt, Store, guarded, seq
 from tilewright.tir.visit import children, expr_rewriter, map_children, map_expressions, substitute
 
 
@@ -143,21 +143,90 @@ def reverse_compute_inline(sch: State, block: BlockRV | str) -> None:
             block=stage.block,
         )
     producer = as_stage(candidates[-1])
-    sch.commit(folded(stage, producer), suspects=[*stage.inputs, *stage.outputs])
+    first = only_store(producer)
+
+    def combine(store: Store) -> Block:
+        return replace(
+            producer.block, body=replace_loads(store, first.buffer, lambda _: first.value)
+        )
+
+    sch.commit(_folded(stage, producer, first, combine), [*stage.inputs, *stage.outputs])
 
 
-def folded(stage: Stage, producer: Stage) -> PrimFunc:
-    """The function with `stage` computed by the block of `producer`."""
-    store, first = only_store(stage), only_store(producer)
+@primitive
+def fuse_reduction_epilogue(
+    sch: State, reduction_block: BlockRV | str, epilogue_block: BlockRV | str
+) -> None:
+    """Accumulate straight into the output of an elementwise block that follows a reduction.
+
+        init: C[i] = 0; C[i] += A[i, k]
+        D[i] = C[i] + bias[i]             ->   init: D[i] = 0 + bias[i]; D[i] += A[i, k]
+
+    An epilogue that only adds to a sum goes into the init, as here. Any other is applied after the
+    last term, which needs the reduction's loops in their original order.
+    """
+    producer, stage = as_stage(sch.block(reduction_block)), as_stage(sch.block(epilogue_block))
+    block, last = producer.block, only_store(stage)
+    init, update, step = block.init, block.body, accumulation(block.body)
+    if not (
+        isinstance(init, Store)
+        and isinstance(update, Store)
+        and step
+        and stage.repeatable
+        and init.buffer[init.indices] is update.buffer[update.indices]
+        and last.buffer.dtype == update.buffer.dtype
+        and producer.reduces_within(producer.reduction_depth())
+    ):
+        raise Refusal(
+            "{block} is not one accumulation with an init, or {epilogue} cannot hold its results",
+            hint="use reverse_compute_at instead",
+            block=block,
+            epilogue=stage.block,
+        )
+
+    def combine(store: Store) -> Block:
+        cell = store.buffer[store.indices]
+        finish = replace_loads(store, update.buffer, lambda _: cell)
+        start, add = init.value, replace(store, value=binary(step[0], cell, step[1]))
+        if (extra := accumulation(finish)) and extra[0] == step[0]:
+            return replace(
+                block, init=replace(store, value=binary(step[0], start, extra[1])), body=add
+            )
+        top, axes = producer.reduction_depth(), producer.ordered_axes
+        instances, analyzer = producer.instances(top), producer.site.ancestor(top).analyzer()
+        complete = all(instances.spans(block.axes.index(a), a.extent, analyzer) for a in axes)
+        if not (complete and producer.in_axis_order(top)):
+            raise Refusal(
+                "the last term of {block} may not be the last that its loops reach",
+                hint="fuse the epilogue before rearranging the reduction's loops",
+                block=block,
+            )
+        is_last = all_of(binary("==", axis.var, axis.extent - 1) for axis in axes)
+        return replace(
+            block, init=replace(store, value=start), body=seq([add, guarded(is_last, finish)])
+        )
+
+    sch.commit(_folded(stage, producer, update, combine), [*stage.inputs, *stage.outputs])
+
+
+def _folded(
+    stage: Stage, producer: Stage, first: Store, combine: Callable[[Store], Block]
+) -> PrimFunc:
+    """The function with `stage` computed by the block of `producer`, whose store is `first`.
+
+    `combine` makes that block from the stage's store, given in terms of the producer's axes.
+    """
     buffer, func = first.buffer, stage.site.func
+    require_same_scope(stage.site, producer.site)
     require_private_outputs(producer)
     allocation = find_allocation(func, buffer)
     assert allocation is not None
-    readers = len(accesses(allocation.node.body, buffer)) - len(accesses(stage.block, buffer))
     around, _ = siblings(producer.site, stage.site)
+    own = len(accesses(stage.block, buffer)) + len(accesses(producer.block, buffer))
+    alone = buffer in stage.inputs and own == len(accesses(allocation.node.body, buffer))
     analyzer = with_axes(producer.site.analyzer(), producer.block)
-    point = readers_of(stage, around.depth, buffer, Footprint({}, first.indices, ()), analyzer)
-    if readers != 1 or point.loops or buffer not in stage.inputs:
+    cell = Footprint({}, first.indices, ())
+    if not alone or (point := readers_of(stage, around.depth, buffer, cell, analyzer)).loops:
         raise Refusal(
             "{block} is not the only reader of {buffer}, or reads a cell of it more than once",
             hint="compute_inline {producer} instead",
@@ -171,15 +240,17 @@ def folded(stage: Stage, producer: Stage) -> PrimFunc:
         rest = find_block(hoisted(func, left_behind), stage.block.name).replaced(NOTHING)
         return find_block(rest, producer.block.name).replaced(new)
 
+    # Folding is right where running the stage just after each instance of the producer would be.
     pulled(
         stage,
         producer.site,
         lambda nest: with_producer_as(seq([producer.block, over(nest, stage.block, False)])),
     )
     axes = dict(zip((axis.var for axis in stage.block.axes), point.indices, strict=True))
-    body = replace_loads(substitute(store, axes), buffer, lambda _: first.value)
+    store = substitute(only_store(stage), axes)
+    assert isinstance(store, Store)
     bindings = {axis.var: axis.value for axis in producer.block.axes}
     guards = [producer.block.predicate, *(substitute(c, bindings) for c in point.conditions)]
     predicate = all_of(producer.site.analyzer().undecided(guards))
-    merged = replace(producer.block, body=body, predicate=predicate, reads=None, writes=None)
+    merged = replace(combine(store), predicate=predicate, reads=None, writes=None)
     return settled(without_allocations(with_producer_as(merged), [buffer]), left_behind)

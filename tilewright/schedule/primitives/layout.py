@@ -1,4 +1,4 @@
-"""Changing where a buffer keeps its cells."""
+"""Changing how a buffer's cells, or a block's instances, are numbered."""
 
 import numbers
 from collections.abc import Callable, Sequence
@@ -11,14 +11,15 @@ from tilewright.schedule.nests import over, spatial_block
 from tilewright.schedule.primitives.lookup import BufferRef, operand, operand_place
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import Site, find_allocation, pack, unpack, unused_name
+from tilewright.schedule.stages import as_stage
 from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.dependence import buffers_used
-from tilewright.tir.expr import Buffer, Const, Expr, Var, cast, negate
-from tilewright.tir.footprint import Footprint
+from tilewright.tir.expr import ZERO, Buffer, Const, Expr, Var, cast, negate
+from tilewright.tir.footprint import Footprint, extents_of, footprint
 from tilewright.tir.index_map import IndexMap
 from tilewright.tir.intrinsics import all_of
-from tilewright.tir.stmt import Allocate, Block, PrimFunc, Stmt, Store
+from tilewright.tir.stmt import Allocate, Axis, AxisKind, Block, PrimFunc, Stmt, Store
 from tilewright.tir.visit import redirect, substitute
 
 IndexMapLike = IndexMap | Callable[..., Any]
@@ -61,7 +62,7 @@ def with_buffer(
     func: PrimFunc,
     old: Buffer,
     new: Buffer,
-    reindex: Callable[[tuple[Expr, ...]], Sequence[Expr]] = lambda indices: indices,
+    reindex: Callable[[tuple[Expr, ...]], Sequence[Expr]] = tuple,
 ) -> PrimFunc:
     """The function with `new` declared and used in place of `old`."""
     if site := find_allocation(func, old):
@@ -143,3 +144,74 @@ def _with_padding_filled(
     top = top.child(top.node.body) if isinstance(top.node, Block) else top
     buffers, stmts = unpack(top.node)
     return top.replaced(pack(buffers, [*stmts, nest]))
+
+
+@primitive
+def transform_block_layout(sch: State, block: BlockRV | str, index_map: IndexMapLike) -> None:
+    """Give a block new axes, the images of its old ones, and new loops over them.
+
+        for i, j in grid(4, 8): S(i, j)   ->   for x in range(32): S(x // 8, x % 8)
+
+    That is the map `lambda i, j: i * 8 + j`. It must be one to one, and must not mix spatial axes
+    with reduce axes.
+    """
+    stage = as_stage(sch.block(block))
+    old, top = stage.block, stage.site.own_nest()
+    extents = [axis.extent for axis in old.axes]
+    layout, shape = resolve_map(sch, index_map, extents)
+    require_one_to_one(layout, extents, old)
+    kinds = dict(zip(layout.inputs, (axis.kind for axis in old.axes), strict=True))
+    mixed = [{kinds[var] for var in output.vars} or {AxisKind.SPATIAL} for output in layout.outputs]
+    origin = layout.map_indices([0] * len(extents))
+    carried = [at for at, kind in enumerate(mixed) if kind != {AxisKind.SPATIAL}]
+    same_order = [layout.outputs[at] for at in carried] == [
+        var for var, kind in kinds.items() if kind is not AxisKind.SPATIAL
+    ]
+    if (
+        any(len(kind) > 1 for kind in mixed)
+        or any(origin[at] is not ZERO for at in carried)
+        or not (same_order or (stage.accumulates() and carried))
+    ):
+        raise Refusal(
+            "the map mixes the spatial and reduce axes of {block}, or disturbs its reduction",
+            hint="map each kind of axis by itself, and keep the reduce axes starting at 0",
+            block=old,
+        )
+    back, is_data = layout.inverse(extents)
+    if stage.is_plain_nest():
+        nest = Footprint(dict(zip(back.inputs, shape, strict=True)), back.inputs, tuple(is_data))
+    elif not carried and (stage.repeatable or stage.runs_once(top.depth)):
+        loops, _ = stage.site.controls(top.depth)
+        point = layout.map_indices([axis.value for axis in old.axes])
+        nest = footprint(extents_of(loops), point, [old.predicate], top.analyzer())
+    else:
+        raise Refusal(
+            "the loops of {block} do not simply run over its axes",
+            hint="transform the block before moving it",
+            block=old,
+        )
+    new = [Var(f"v{place}") for place in range(len(shape))]
+    axes = tuple(Axis(v, n, kind, v) for v, n, (kind,) in zip(new, shape, mixed, strict=True))
+    values = dict(zip((axis.var for axis in old.axes), back.map_indices(new), strict=True))
+    rewritten = substitute(replace(old, axes=axes, reads=None, writes=None), values)
+    assert isinstance(rewritten, Block)
+    sch.commit(top.replaced(over(nest, rewritten, unit_loops=True)), suspects=stage.outputs)
+
+
+@primitive
+def reorder_block_iter_var(sch: State, block: BlockRV | str, new_order: Sequence[int]) -> None:
+    """List a block's axes in another order: `new_order` has their old positions. No loop moves.
+
+    block(vi = i, vj = j)   ->   block(vj = j, vi = i)
+    """
+    site = sch.block(block)
+    order = [sch.integer(place, "a position", least=0) for place in new_order]
+    if sorted(order) != list(range(len(site.node.axes))):
+        raise Refusal(
+            "{order} does not list each of the {count} axes of {block} once",
+            hint="pass a permutation of their positions",
+            order=order,
+            count=len(site.node.axes),
+            block=site.node,
+        )
+    sch.commit(site.replaced(replace(site.node, axes=tuple(site.node.axes[at] for at in order))))

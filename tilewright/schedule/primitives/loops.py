@@ -10,7 +10,10 @@ from tilewright.schedule.nests import rebind, serial, wrapped
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import Site
 from tilewright.schedule.state import CONCURRENT, State, primitive
-from tilewright.tir.dependence import blocks_reordering, buffers_used
+from tilewright.tir.dependence import (
+    blocks_reordering,
+    buffers_used,
+)
 from tilewright.tir.expr import ONE, TRUE, ZERO, Buffer, Const, Expr, Var
 from tilewright.tir.intrinsics import ceildiv, flat_index, maximum, product
 from tilewright.tir.linear import linear

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.schedule.allocation import hoisted, settled
 from tilewright.schedule.handles import BlockRV, LoopRV
-from tilewright.schedule.moves import stranded
+from tilewright.schedule.moves import preceded, require_own_loop
 from tilewright.schedule.nests import copied, wrapped
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, blocks_under, find_block, find_loop, unused_name
+from tilewright.schedule.site import Site, blocks_under, unused_name
 from tilewright.schedule.stages import Stage, as_stage, other_user
 from tilewright.schedule.state import State, primitive
 from tilewright.tir.dependence import accumulation, buffers_used, self_contained
@@ -30,16 +29,21 @@ def decompose_reduction(sch: State, block: BlockRV | str, loop: LoopRV) -> Block
     No reduction loop may be outside `loop`. The blocks are named with `_init` and `_update`.
     """
     stage, target = as_stage(sch.block(block)), sch.loop(loop)
+    old = stage.block
+    require_own_loop(stage.site, target)
+    name, update = (unused_name(sch.func, f"{old.name}_{part}") for part in ("init", "update"))
+    first = init_nest(stage, target, name)
+    rest = replace(old, name=update, init=None, reads=None, writes=None)
+    sch.rename_block(old.name, update)
+    sch.commit(*preceded(stage, target, first, stage.site.depth, rest))
+    return sch.block_handle(name)
+
+
+def init_nest(stage: Stage, target: Site[For], name: str) -> Stmt:
+    """Loops that run, in a block of that name, every init that `target` runs."""
     old, init = stage.block, stage.block.init
     if init is None:
         raise Refusal("{block} has no init", hint="choose a reduction that has one", block=old)
-    if not target.encloses(stage.site) or target.scope_depth != stage.site.scope_depth:
-        raise Refusal(
-            "{loop} is not one of the loops of {block}",
-            hint="pick one from get_loops",
-            loop=target.node,
-            block=old,
-        )
     loops, conditions = stage.site.controls(target.depth)
     analyzer = target.analyzer()
     reducing = {var for axis in stage.ordered_axes for var in axis.value.vars}
@@ -69,18 +73,9 @@ def decompose_reduction(sch: State, block: BlockRV | str, loop: LoopRV) -> Block
     renamed = {a.var: ZERO for a in old.axes} | {
         a.var: b.var for a, b in zip(spatial, axes, strict=True)
     }
-    name, update = (unused_name(sch.func, f"{old.name}_{part}") for part in ("init", "update"))
     first = Block(name, tuple(axes), substitute(init, renamed), None, predicate, old.annotations)
 
-    left_behind = [b for b in stranded(stage, target.depth) if b in stage.outputs]
-    func = find_block(hoisted(sch.func, left_behind), old.name).replaced(
-        replace(old, name=update, init=None, reads=None, writes=None)
-    )
-    target = find_loop(func, target.node.var)
-    sch.rename_block(old.name, update)
-    func = target.replaced(seq([wrapped(nest, first), target.node]))
-    sch.commit(settled(func, left_behind), suspects=left_behind)
-    return sch.block_handle(name)
+    return wrapped(nest, first)
 
 
 def _require_init_can_lead(stage: Stage, target: Site[For], init: Stmt) -> None:
