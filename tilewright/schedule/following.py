@@ -182,10 +182,20 @@ def readers_of(
             block=block,
             buffer=buffer,
         )
+    left = with_axes(analyzer, block)
+    if all(read.conditions or read.loops or read.zeros for read in reads) and not all(
+        left.within(left.form(index), left.form(buffer.shape[at]))
+        for index, at in zip(pattern, cut, strict=True)
+    ):
+        raise Refusal(
+            "some instances of {block} read no cell of {buffer}, so no iteration would run them",
+            hint="decompose_padding first, or compute_at the producer instead",
+            block=block,
+            buffer=buffer,
+        )
     cell = [cells.indices[at] for at in cut]
     whole = {index for at, index in enumerate(cells.indices) if at not in cut}
     loops = {var: extent for var, extent in cells.loops.items() if var not in whole}
-    left = with_axes(analyzer, block)
     known = solve(zip(pattern, cell, strict=True), axes, left, cells.inside(analyzer)) or {}
     values = solved_vars(known, axes, left)
     for var, extent in axes.items():

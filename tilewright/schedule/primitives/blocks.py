@@ -92,7 +92,7 @@ def _tile_axis(axis: Axis, loops: dict[Var, Expr], outside: Analyzer, block: Blo
     moving, fixed = form.partition(lambda atom, _: not atom.vars.isdisjoint(loops))
     outer = Var(f"{axis.var.name}_o")
     if not moving.terms:
-        return Axis(outer, axis.extent, axis.kind, axis.value), None, constant(1)
+        return Axis(outer, axis.extent, axis.kind, fixed.expr()), None, constant(1)
     ends = span(moving.expr(), loops, inside)
     stray = {var for extent in loops.values() for var in extent.vars} & set(loops)
     if (
