@@ -39,7 +39,7 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
 
 def read_arrays(path: Path) -> dict[str, Array]:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from error

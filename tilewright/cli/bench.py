@@ -69,8 +69,8 @@ def _profile(model: Model, inputs: Mapping[str, Array], seconds: float) -> dict[
         floors = {"compute": flops / peak, "memory": size / bandwidth}
         bound = max(floors, key=floors.__getitem__)
         kernels.append({
-            "kernel": name, "variant": steps[0].variant, "tuned": steps[0].tuned, "calls": len(steps),
-            "ms": total * 1e3, "flops": flops, "bytes": size,
+            "kernel": name, "variant": steps[0].variant, "tuned": steps[0].tuned,
+            "calls": len(steps), "ms": total * 1e3, "flops": flops, "bytes": size,
             "bound": bound, "share_of_ceiling": floors[bound] / max(total, 1e-9),
             "nodes": [source for step in steps for source in step.sources],
         })  # fmt: skip
@@ -80,7 +80,7 @@ def _profile(model: Model, inputs: Mapping[str, Array], seconds: float) -> dict[
 
 def describe_benchmark(facts: Mapping[str, Any]) -> str:
     lines = [
-        "{median_ms:.4g} ms median, {min_ms:.4g} ms least, of {runs} runs on {threads} threads".format(
+        "{median_ms:.4g} ms median, {min_ms:.4g} ms least; {runs} runs, {threads} threads".format(
             **facts
         )
     ]
@@ -88,7 +88,8 @@ def describe_benchmark(facts: Mapping[str, Any]) -> str:
         width = max((len(kernel["kernel"]) for kernel in facts["kernels"]), default=0)
         lines += [
             "ceilings: {peak_gflops:.0f} GFLOP/s, {bandwidth_gb_s:.0f} GB/s\n".format(**facts),
-            f"{'kernel':{width}}  variant    calls        ms     MFLOP        MB  of ceiling    nodes",
+            f"{'kernel':{width}}  variant    calls        ms     MFLOP        MB  "
+            "of ceiling    nodes",
         ]
         for k in facts["kernels"]:
             nodes = ", ".join(map(repr, k["nodes"][:2])) + f" and {len(k['nodes']) - 2} more" * (

@@ -14,7 +14,7 @@ MIN_BYTES, MAX_BYTES = 1 << 20, 1 << 29
 # Each thread updates its own accumulators at every step, with `update`.
 _LOOP = """
 @T.prim_func
-def main(x: T.Buffer(({threads}, {rows}, {width}), "float32"), y: T.Buffer(({threads}, {width}), "float32")):
+def main(x: T.Buffer(({threads}, {rows}, {width})), y: T.Buffer(({threads}, {width}))):
     for t in T.parallel({threads}):
         for k in range({steps}):
             for i in T.unroll({chains}):

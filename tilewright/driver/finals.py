@@ -15,7 +15,6 @@ from tilewright.driver.workload import Workload
 from tilewright.errors import RPCError
 from tilewright.rpc.client import Device, Upload
 from tilewright.rpc.messages import Failed, ModelParts, ProfileModels, Profiles
-from tilewright.runtime.arrays import sample_array
 from tilewright.tuner.database import Database, Record
 from tilewright.tuner.selection import Selection, default_selection
 from tilewright.tuner.session import TaskProgress
@@ -80,13 +79,8 @@ class Finals:
         return Selection(record.kernel, record.kernel.replay(record.trace), tuned=True)
 
     def _profile(self, seconds: float) -> Profiles | Failed:
-        context, rng = self._workload.context, np.random.default_rng(0)
-        inputs = {
-            x.name: self._device.offer(
-                sample_array(rng, tuple(map(context.typical, x.shape)), x.dtype)
-            )
-            for x in self._workload.program.inputs
-        }
+        inputs = {name: self._device.offer(x) for name, x in self._workload.sample_inputs().items()}
+        context = self._workload.context
         stored = {name: upload.stored for name, upload in inputs.items()}
         job = ProfileModels(
             tuple(parts for parts, _ in self._builds), stored, context.threads, seconds

@@ -1,4 +1,4 @@
-"""The functions that run a whole model: `plan`, `work` and `run`, as `runtime/model.py` calls them."""
+"""A whole model's entry points, `plan`, `work` and `run`, as `runtime/model.py` calls them."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence

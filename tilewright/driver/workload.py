@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
 from onnx import ModelProto
 
 from tilewright import graph, tir
 from tilewright.graph import Graph, Program, Step, Variant
 from tilewright.relay_import import import_model
 from tilewright.runtime.abi import Parameter
-from tilewright.runtime.arrays import bind_shapes
+from tilewright.runtime.arrays import Array, bind_shapes, sample_array
 from tilewright.target import Target
 from tilewright.tir import Const, Var
 from tilewright.tuner.stages import TYPICAL_SIZE, Context
@@ -33,6 +34,14 @@ class Workload:
     @property
     def tasks(self) -> list[Task]:
         return list(dict.fromkeys(self.task_of.values()))
+
+    def sample_inputs(self) -> dict[str, Array]:
+        """Made-up inputs of the typical sizes."""
+        rng, typical = np.random.default_rng(0), self.context.typical
+        return {
+            x.name: sample_array(rng, tuple(map(typical, x.shape)), x.dtype)
+            for x in self.program.inputs
+        }
 
 
 def load_workload(

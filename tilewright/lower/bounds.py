@@ -56,7 +56,7 @@ def _checked_cell(
     buffer: Buffer, indices: tuple[Expr, ...], analyzer: Analyzer
 ) -> tuple[Expr, ...]:
     def checked(index: Expr, extent: Expr) -> Expr:
-        if is_index(index) and analyzer.within(linear(index), linear(extent)):
+        if is_index(index) and _inside(index, extent, analyzer):
             return index
         inside = all_of([index >= 0, index < extent])
         return require(
@@ -64,3 +64,12 @@ def _checked_cell(
         )
 
     return tuple(map(checked, indices, buffer.shape))
+
+
+def _inside(index: Expr, extent: Expr, analyzer: Analyzer) -> bool:
+    if analyzer.within(linear(index), linear(extent)):
+        return True
+    match index:  # the coarsest digit of a fused loop
+        case Binary("//", whole, divisor) if analyzer.nonnegative(linear(divisor)):
+            return _inside(whole, extent * divisor, analyzer)
+    return False

@@ -16,6 +16,7 @@ from tilewright.tir import (
     PrimFunc,
     Seq,
     Stmt,
+    Var,
 )
 from tilewright.tir.expr import DIVISIONS, TRUE, Const
 from tilewright.tir.facts import slack
@@ -46,7 +47,7 @@ def movable(condition: Expr) -> bool:
     )
 
 
-def _peel(stmt: Stmt) -> tuple[list[Expr], Stmt]:
+def peel(stmt: Stmt) -> tuple[list[Expr], Stmt]:
     """The movable guards around all of `stmt`, and what remains."""
     guards: list[Expr] = []
     while isinstance(stmt, If) and not stmt.otherwise:
@@ -62,10 +63,10 @@ def _hoist(stmt: Stmt) -> Stmt:
     if isinstance(stmt, For):
         return _hoist_from_loop(stmt)
     if isinstance(stmt, Allocate | Attr):
-        guards, body = _peel(stmt.body)
+        guards, body = peel(stmt.body)
         return guarded(all_of(guards), with_children(stmt, [body]))
     if isinstance(stmt, Seq) and stmt.stmts:
-        peeled = [_peel(part) for part in stmt.stmts]
+        peeled = [peel(part) for part in stmt.stmts]
         shared = set.intersection(*(set(guards) for guards, _ in peeled))
         if shared:
             body = seq(
@@ -76,7 +77,7 @@ def _hoist(stmt: Stmt) -> Stmt:
 
 
 def _hoist_from_loop(loop: For) -> Stmt:
-    guards, body = _peel(loop.body)
+    guards, body = peel(loop.body)
     if not guards:
         return loop
     outside, inside, extent = [], [], loop.extent
@@ -84,7 +85,7 @@ def _hoist_from_loop(loop: For) -> Stmt:
         if loop.var not in guard.vars:
             outside.append(guard)
             continue
-        if (limit := _limit(guard, loop)) is not None:
+        if (limit := upper_limit(guard, loop.var)) is not None:
             room, step = limit
             if loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL):
                 extent = minimum(extent, (room + step).expr() // step)
@@ -96,12 +97,10 @@ def _hoist_from_loop(loop: For) -> Stmt:
     )
 
 
-def _limit(guard: Expr, loop: For) -> tuple[Linear, int] | None:
-    """`(room, step)` if `guard` says `loop.var * step <= room`, for a positive `step`."""
+def upper_limit(guard: Expr, var: Var) -> tuple[Linear, int] | None:
+    """`(room, step)` if `guard` says `var * step <= room`, for a positive `step`."""
     room = slack(guard)
     assert room is not None
-    step = -room.terms.get(loop.var, 0)
-    room = room.plus(linear(loop.var), step)
-    return (
-        (room, step) if step > 0 and not any(loop.var in atom.vars for atom in room.terms) else None
-    )
+    step = -room.terms.get(var, 0)
+    room = room.plus(linear(var), step)
+    return (room, step) if step > 0 and not any(var in atom.vars for atom in room.terms) else None

@@ -1,9 +1,13 @@
 """Keeping a reduction's accumulators in registers."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tilewright.lower.simplify import descend
+from tilewright.lower.unroll import tile_steps
 from tilewright.target import Target
 from tilewright.tir import (
     Allocate,
@@ -12,9 +16,11 @@ from tilewright.tir import (
     Const,
     Expr,
     For,
+    If,
     Let,
     LoopKind,
     PrimFunc,
+    Seq,
     Stmt,
     Store,
     Var,
@@ -25,7 +31,7 @@ from tilewright.tir.expr import ZERO
 from tilewright.tir.facts import is_index
 from tilewright.tir.intrinsics import all_of, conjuncts
 from tilewright.tir.linear import linear
-from tilewright.tir.stmt import guarded, seq
+from tilewright.tir.stmt import NOTHING, guarded, seq
 from tilewright.tir.visit import find_all, redirect, substitute, walk
 
 MAX_CELLS = 1024  # twice the largest register file
@@ -39,28 +45,87 @@ def promote_accumulators(func: PrimFunc, target: Target) -> Stmt:
                                                       C[j : j + 6] = R[:]
 
     Once unrolled, `R` has only constant indices, which is what LLVM needs to hold it in registers.
+    If the cells were set to a constant just before the loop, `R` is set to it instead.
     """
     in_registers: set[Buffer] = set()
 
     def visit(stmt: Stmt, analyzer: Analyzer) -> Stmt:
         if isinstance(stmt, Allocate) and _has_constant_indices(stmt):
             in_registers.add(stmt.buffer)
-        if isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL:
-            for buffer in dict.fromkeys(_accumulated(stmt)):
-                if buffer not in in_registers and (promoted := _promote(stmt, buffer, analyzer)):
-                    return visit(promoted, analyzer)
-        return descend(stmt, analyzer, visit)
+        parts: list[Stmt] = [NOTHING]
+        for part in stmt.stmts if isinstance(stmt, Seq) else (stmt,):
+            if tile := _accumulators(part, in_registers, analyzer):
+                parts[-1:] = tile.promoted(parts[-1], analyzer)
+                parts[-1] = visit(parts[-1], analyzer)
+            else:
+                parts.append(descend(part, analyzer, visit))
+        return seq(parts)
 
     return visit(func.body, Analyzer.of(func))
 
 
-def _in_tile(loop: For) -> bool:
-    return loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and isinstance(loop.extent, Const)
+@dataclass
+class _Accumulators:
+    """The cells of `buffer` that `loop` updates: `cell`, over `tile`, where `touched` holds."""
+
+    loop: For
+    buffer: Buffer
+    cell: tuple[Expr, ...]
+    tile: list[For]
+    touched: Expr
+
+    def promoted(self, previous: Stmt, analyzer: Analyzer) -> list[Stmt]:
+        """What takes the place of the loop and of the statement before it."""
+        buffer, slot = self.buffer, tuple(loop.var for loop in self.tile)
+        extents = [loop.extent for loop in self.tile]
+        registers = Buffer(f"{buffer.name}_registers", extents, buffer.dtype, "local")
+        if start := self._constant_start(previous, analyzer):
+            previous, (value, written) = NOTHING, start
+            fill: Stmt = Store(registers, slot, value)
+        else:
+            written = self.touched
+            fill = guarded(written, Store(registers, slot, buffer[self.cell]))
+        drain = guarded(written, Store(buffer, self.cell, registers[slot]))
+        update = redirect(self.loop, buffer, registers, lambda _: slot)
+        return [previous, Allocate(registers, seq([self._over(fill), update, self._over(drain)]))]
+
+    def _constant_start(self, init: Stmt, analyzer: Analyzer) -> tuple[Const, Expr] | None:
+        """If all that `init` does is set these cells to a constant: that, and its guard."""
+        loops, guards = [], []
+        while (isinstance(init, For) and not init.annotations) or (
+            isinstance(init, If) and not init.otherwise
+        ):
+            if isinstance(init, For):
+                loops.append(init)
+            else:
+                guards.append(init.condition)
+            init = init.body
+        if not (
+            isinstance(init, Store) and init.buffer is self.buffer and isinstance(init.value, Const)
+        ):
+            return None
+        if [loop.extent for loop in loops] != [loop.extent for loop in self.tile]:
+            return None
+        ours = {theirs.var: loop.var for theirs, loop in zip(loops, self.tile, strict=True)}
+        facts = analyzer.bind_all((loop.var, loop.extent) for loop in self.tile)
+        written = facts.simplify(substitute(all_of(guards), ours))
+        pairs = zip(init.indices, self.cell, strict=True)
+        same = all(facts.equal(substitute(theirs, ours), index) for theirs, index in pairs)
+        covered = not written.buffers and facts.assume(self.touched).proves(written)
+        return (init.value, written) if same and covered else None
+
+    def _over(self, body: Stmt) -> Stmt:
+        """`body` inside fresh copies of the tile's loops."""
+        fresh = {loop.var: Var(loop.var.name) for loop in self.tile}
+        body = substitute(body, fresh)
+        for loop in reversed(self.tile):
+            body = For(fresh[loop.var], loop.extent, body, loop.kind)
+        return body
 
 
 def _has_constant_indices(allocate: Allocate) -> bool:
     for access in accesses(allocate.body, allocate.buffer):
-        tile = {loop.var for loop in access.loops if _in_tile(loop)}
+        tile = {loop.var for loop in access.loops if tile_steps(loop)}
         if access.indices is None or not all(
             is_index(i) and i.vars <= tile for i in access.indices
         ):
@@ -68,37 +133,29 @@ def _has_constant_indices(allocate: Allocate) -> bool:
     return True
 
 
-def _accumulated(loop: For) -> Iterator[Buffer]:
+def _accumulators(
+    loop: Stmt, in_registers: set[Buffer], analyzer: Analyzer
+) -> _Accumulators | None:
+    if not (isinstance(loop, For) and loop.kind is LoopKind.SERIAL):
+        return None
     for store in find_all(loop.body, Store):
-        if store.buffer in store.value.buffers and not any(
-            loop.var in i.vars for i in store.indices
+        buffer = store.buffer
+        if buffer in in_registers or buffer not in store.value.buffers:
+            continue
+        if any(loop.var in index.vars or not is_index(index) for index in store.indices):
+            continue
+        touches = accesses(loop, buffer)
+        moving = {var for index in store.indices for var in index.vars}
+        tile = [inner for inner in touches[0].loops if inner.var in moving]
+        if (
+            all(access.indices == store.indices for access in touches)
+            and 0 < math.prod(map(tile_steps, tile)) <= MAX_CELLS
+            and _one_cell_each(store.indices, tile)
+            and not any(_hides_cells(stmt, buffer) for stmt in walk(loop))
+            and (touched := _first_step(touches, tile, analyzer)) is not None
         ):
-            yield store.buffer
-
-
-def _promote(loop: For, buffer: Buffer, analyzer: Analyzer) -> Stmt | None:
-    touches = accesses(loop, buffer)
-    cell = touches[0].indices
-    if cell is None or not all(map(is_index, cell)) or any(a.indices != cell for a in touches):
-        return None
-    moving = {var for index in cell for var in index.vars}
-    tile = [inner for inner in touches[0].loops if inner.var in moving]
-    if not all(map(_in_tile, tile)) or not _one_cell_each(cell, tile):
-        return None
-    if math.prod(int(inner.extent) for inner in tile) > MAX_CELLS:  # type: ignore[call-overload]
-        return None
-    if any(_hides_cells(stmt, buffer) for stmt in walk(loop)):
-        return None
-    touched = _first_step(touches, tile, analyzer)
-    if touched is None:
-        return None
-    registers = Buffer(f"{buffer.name}_registers", [t.extent for t in tile], buffer.dtype, "local")
-    slot = tuple(inner.var for inner in tile)
-    fill = _over(tile, guarded(touched, Store(registers, slot, buffer[cell])))
-    drain = _over(tile, guarded(touched, Store(buffer, cell, registers[slot])))
-    return Allocate(
-        registers, seq([fill, redirect(loop, buffer, registers, lambda _: slot), drain])
-    )
+            return _Accumulators(loop, buffer, store.indices, tile, touched)
+    return None
 
 
 def _hides_cells(stmt: Stmt, buffer: Buffer) -> bool:
@@ -110,7 +167,7 @@ def _hides_cells(stmt: Stmt, buffer: Buffer) -> bool:
 
 def _one_cell_each(cell: Sequence[Expr], tile: Sequence[For]) -> bool:
     """Whether the tile's variables are the digits of the indices, so that no two steps meet."""
-    extents = {loop.var: int(loop.extent) for loop in tile}  # type: ignore[call-overload]
+    extents = {loop.var: tile_steps(loop) for loop in tile}
     for index in cell:
         digits = linear(index).partition(lambda atom, _: not atom.vars.isdisjoint(extents))[0]
         reach = 0
@@ -125,24 +182,13 @@ def _first_step(touches: list[Access], tile: list[For], analyzer: Analyzer) -> E
     """The condition that the loop's first step writes a cell, if no other cell is ever touched."""
     write = next(access for access in reversed(touches) if access.writes)
     first = {loop.var: ZERO for loop in write.loops if loop not in tile}
-    parts = [part for condition in write.conditions for part in conjuncts(condition)]
-    parts += [loop.extent > 0 for loop in write.loops]
+    parts = [*write.conditions, *(loop.extent > 0 for loop in write.loops)]
     if any(part.buffers for part in parts):
         return None
-    condition = analyzer.bind_all((loop.var, loop.extent) for loop in tile).simplify(
-        substitute(all_of(parts), first)
-    )
+    facts = analyzer.bind_all((loop.var, loop.extent) for loop in tile)
+    condition = facts.simplify(substitute(all_of(parts), first))
     for access in touches if conjuncts(condition) else ():
         facts = analyzer.bind_all((loop.var, loop.extent) for loop in access.loops)
         if not facts.assume(all_of(access.conditions)).proves(condition):
             return None
     return condition
-
-
-def _over(tile: Sequence[For], body: Stmt) -> Stmt:
-    """`body` inside fresh copies of the tile's loops."""
-    fresh = {loop.var: Var(loop.var.name) for loop in tile}
-    body = substitute(body, fresh)
-    for loop in reversed(tile):
-        body = For(fresh[loop.var], loop.extent, body, loop.kind)
-    return body

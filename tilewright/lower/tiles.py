@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.lower.guards import movable
 from tilewright.lower.simplify import descend, simplify_stmt
+from tilewright.lower.unroll import tile_steps
 from tilewright.target import Target
 from tilewright.tir import (
     Allocate,
@@ -14,7 +15,6 @@ from tilewright.tir import (
     For,
     If,
     Let,
-    LoopKind,
     PrimFunc,
     Select,
     Seq,
@@ -48,36 +48,33 @@ def separate_tiles(func: PrimFunc, target: Target) -> Stmt:
 
     Where sizes are constant, the `else` pins `j` down, so the tail's guards fold away too.
     """
-    return _separate(func.body, Analyzer.of(func), MAX_NESTING)
+    sizes = {*func.sizes, *func.params}
 
+    def visit(stmt: Stmt, analyzer: Analyzer, budget: int, settled: frozenset[Expr]) -> Stmt:
+        if budget == 0 or not (guards := list(_guards(stmt, analyzer, {}, frozenset()))):
+            return stmt
+        # A test of sizes alone would copy the whole function, for a loop of less than one tile.
+        decided = [g for g in guards if g and g.test not in settled and not g.test.vars <= sizes]
+        if not decided or isinstance(stmt, Allocate | If):
+            return descend(
+                stmt, analyzer, lambda child, facts: visit(child, facts, budget, settled)
+            )
+        tails = list(dict.fromkeys(guard.test for guard in decided if not guard.border))
+        # Take the test that settles the most others, as the last vector's does for a row.
+        tails.sort(key=lambda test: -sum(map(analyzer.assume(test).proves, tails)))
+        tests = tails[:1] or list(dict.fromkeys(guard.test for guard in decided))
+        before, middle, after = _narrow(stmt, analyzer, tests)
 
-def _separate(
-    stmt: Stmt, analyzer: Analyzer, budget: int, settled: frozenset[Expr] = frozenset()
-) -> Stmt:
-    if isinstance(stmt, Store) or budget == 0:
-        return stmt
-    guards = list(_guards(stmt, analyzer, {}, frozenset()))
-    if not guards:
-        return stmt
-    decided = [guard for guard in guards if guard and guard.test not in settled]
-    if not decided or isinstance(stmt, Allocate | If):
-        return descend(
-            stmt, analyzer, lambda child, facts: _separate(child, facts, budget, settled)
-        )
-    tails = [guard.test for guard in decided if not guard.border]
-    tests = tails[:1] or list(dict.fromkeys(guard.test for guard in decided))
-    before, stmt, after = _narrow(stmt, analyzer, tests)
+        def version(condition: Expr, budget: int) -> Stmt:
+            facts = analyzer.assume(condition)
+            return visit(simplify_stmt(middle, facts), facts, budget, settled.union(tests))
 
-    def version(condition: Expr, budget: int) -> Stmt:
-        facts = analyzer.assume(condition)
-        return _separate(simplify_stmt(stmt, facts), facts, budget, settled.union(tests))
+        full = all_of(tests)
+        ragged = version(negate(full), budget - 1 if tails else 0)
+        before, after = (visit(part, analyzer, budget, settled) for part in (before, after))
+        return seq([before, guarded(full, version(full, budget - 1), ragged), after])
 
-    full = all_of(tests)
-    versions = guarded(
-        full, version(full, budget - 1), version(negate(full), budget - 1 if tails else 0)
-    )
-    before, after = (_separate(part, analyzer, budget, settled) for part in (before, after))
-    return seq([before, versions, after])
+    return visit(func.body, Analyzer.of(func), MAX_NESTING, frozenset())
 
 
 def _narrow(stmt: Stmt, analyzer: Analyzer, tests: list[Expr]) -> tuple[Stmt, Stmt, Stmt]:
@@ -100,7 +97,7 @@ def _guards(
     """The guards in `stmt`; None for those that wait on a variable bound inside it."""
     conditions: list[Expr] = []
     if isinstance(stmt, For):
-        if stmt.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and isinstance(stmt.extent, Const):
+        if tile_steps(stmt):
             tile = {**tile, stmt.var: stmt.extent}
         else:
             unknown |= {stmt.var}

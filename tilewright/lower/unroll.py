@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tilewright.errors import ProgramError
 from tilewright.lower.blocks import carrying
+from tilewright.lower.guards import peel, upper_limit
 from tilewright.target import Target
 from tilewright.tir import (
     Attr,
@@ -23,10 +24,11 @@ from tilewright.tir import (
 )
 from tilewright.tir.expr import FALSE, TRUE
 from tilewright.tir.intrinsics import all_of, conjuncts
-from tilewright.tir.stmt import guarded, seq
-from tilewright.tir.visit import children, map_children, rewrite, substitute
+from tilewright.tir.stmt import NOTHING, guarded, seq
+from tilewright.tir.visit import children, map_children, rewrite, substitute, walk
 
 AUTO_UNROLL = "pragma_auto_unroll_max_step"
+MAX_NESTED = 32
 MAX_COPIES = 4096  # of one statement; past this, a loop stays a loop
 
 
@@ -57,16 +59,37 @@ def _steps(stmt: Stmt, staying: float) -> float:
     return max(inside, 1) * staying
 
 
+def tile_steps(loop: For) -> int:
+    """The steps of a loop that will become straight-line code, and 0 for any other."""
+    straight = loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED)
+    return max(loop.extent.value, 0) if straight and isinstance(loop.extent, Const) else 0
+
+
 def unroll_loops(func: PrimFunc, target: Target) -> Stmt:
-    """for i in unroll(2): S(i)   ->   S(0); S(1)"""
+    """for i in unroll(2): S(i)   ->   S(0); S(1)
+
+    Once a guard `i < n` fails it fails for good, so its copies nest, and share what they load:
+
+    for i in unroll(2): if i < n: S(i)   ->   if 0 < n: (S(0); if 1 < n: S(1))
+    """
 
     def change(stmt: Stmt) -> Stmt:
         if not (isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED):
             return _fold_mask(stmt)
         if not isinstance(stmt.extent, Const) or _steps(stmt, staying=1) > MAX_COPIES:
             return replace(stmt, kind=LoopKind.SERIAL)
-        copies = seq(substitute(stmt.body, {stmt.var: Const(i)}) for i in range(stmt.extent.value))
-        return carrying(stmt.annotations, rewrite(copies, _fold_mask))
+        steps = [{stmt.var: Const(i)} for i in range(stmt.extent.value)]
+        guards, body = peel(stmt.body)
+        if guards and len(steps) <= MAX_NESTED and all(upper_limit(g, stmt.var) for g in guards):
+            copies: Stmt = NOTHING
+            for step in reversed(steps):
+                copies = guarded(
+                    substitute(all_of(guards), step), seq([substitute(body, step), copies])
+                )
+        else:
+            copies = seq(substitute(stmt.body, step) for step in steps)
+        masked = any(isinstance(inner, If) for inner in walk(stmt.body))
+        return carrying(stmt.annotations, rewrite(copies, _fold_mask) if masked else copies)
 
     return rewrite(func.body, change)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from tilewright.errors import ProgramError
 from tilewright.tir import dtypes
@@ -106,11 +106,11 @@ def product(factors: Iterable[ExprLike]) -> Expr:
 
 
 def all_of(conditions: Iterable[ExprLike]) -> Expr:
-    return reduce(lambda a, b: binary("and", a, b), conditions, as_expr(TRUE))
+    return reduce(partial(binary, "and"), [cast(c, dtypes.BOOL) for c in conditions] or [TRUE])
 
 
 def any_of(conditions: Iterable[ExprLike]) -> Expr:
-    return reduce(lambda a, b: binary("or", a, b), conditions, as_expr(FALSE))
+    return reduce(partial(binary, "or"), [cast(c, dtypes.BOOL) for c in conditions] or [FALSE])
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

@@ -1,0 +1,116 @@
+"""Time Tilewright beside ONNX Runtime and OpenVINO, check its outputs, and print the ratios."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+from platformdirs import user_cache_path
+
+import tilewright as tw
+from benchmarks import engines, workloads
+from tilewright.tuner.database import Database
+
+PEERS = {"ONNX Runtime": engines.onnxruntime, "OpenVINO": engines.openvino}
+TOLERANCE = 1e-4
+SENTENCES = [(batch, length) for batch in (1, 16) for length in (7, 33, 128, 500)]
+
+
+def compile_modules(path, shapes, budget, threads, folder):
+    """The untuned and the tuned module by name, and the seconds that compiling untuned took."""
+    database = folder / "records.db"
+    with Database(database, create=True):  # so that no earlier records are used
+        modules = {"untuned": folder / "untuned.twm"}
+    start = time.perf_counter()
+    model = tw.compile(path, shapes, database, threads)
+    seconds = time.perf_counter() - start
+    model.save(modules["untuned"])
+    if budget:
+        print(f"{path.stem}: {tw.tune(path, shapes, budget, database, threads)}", file=sys.stderr)
+        modules["tuned"] = folder / "tuned.twm"
+        tw.compile(path, shapes, database, threads).save(modules["tuned"])
+    return modules, seconds
+
+
+def compare(running, inputs, args):
+    """A row of figures: times, ratios to the faster peer, and the worst error."""
+    outputs = {name: engine.run(inputs) for name, engine in running.items()}
+    reference, ours = outputs["ONNX Runtime"], [name for name in running if name not in PEERS]
+    error = max(np.abs(outputs[name] - reference).max() for name in ours) / (
+        np.abs(reference).max() or 1
+    )
+    rounds = [
+        {name: e.time(args.seconds) for name, e in running.items()} for _ in range(args.rounds)
+    ]
+    ms = {name: statistics.median(each[name][0] for each in rounds) for name in running}
+    row = {f"{name}, ms": value for name, value in ms.items()}
+    row |= {f"{name} ratio": min(ms[peer] for peer in PEERS) / ms[name] for name in ours}
+    row |= {"error": error, "peak MB": rounds[-1][ours[-1]][1]}
+    return row | {"ONNX Runtime's": rounds[-1]["ONNX Runtime"][1]}
+
+
+def measure(path, cases, shapes, budget, args):
+    """Compile once, and yield a named row for each of the inputs in `cases`."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        modules, seconds = compile_modules(path, shapes, budget, args.threads, folder)
+        loaders = {name: (load, path) for name, load in PEERS.items()}
+        loaders |= {name: (engines.tilewright, module) for name, module in modules.items()}
+        running = {
+            name: stack.enter_context(closing(engines.Engine(load, file, shapes, args.threads)))
+            for name, (load, file) in loaders.items()
+        }
+        for name, inputs in cases.items():
+            yield name, compare(running, inputs, args) | {"compile, s": seconds}
+
+
+def rows(args):
+    names = [name for name in args.workloads if name != "any-size"]
+    for path, is_layer in workloads.fetch(names, args.folder, args.seed):
+        inputs = dict(np.load(path.with_suffix(".npz")))
+        shapes = {name: array.shape for name, array in inputs.items()}
+        yield from measure(
+            path, {path.stem: inputs}, shapes, args.layer_budget if is_layer else args.budget, args
+        )
+    if "any-size" in args.workloads:
+        ((path, _),) = workloads.fetch(["minilm"], args.folder, args.seed)
+        cases = {f"minilm {b}x{n}": workloads.sentence_inputs(b, n) for b, n in SENTENCES}
+        yield from measure(path, cases, None, args.budget, args)
+
+
+def main():
+    cli = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    groups = ", ".join([*workloads.GROUPS, "random", "any-size"])
+    cli.add_argument("workloads", nargs="*", default=["models"], help=f"names, or groups: {groups}")
+    cli.add_argument("--budget", type=float, default=120, help="seconds to tune a model; 0 not to")
+    cli.add_argument("--layer-budget", type=float, default=20, help="the same for a single layer")
+    cli.add_argument("--threads", type=int, default=2)
+    cli.add_argument("--rounds", type=int, default=7)
+    cli.add_argument("--seconds", type=float, default=0.2, help="of one engine's turn in a round")
+    cli.add_argument("--seed", type=int, default=0, help="of the random layers")
+    cli.add_argument("--folder", type=Path, default=user_cache_path("tilewright") / "benchmarks")
+    table = []
+    for name, row in rows(cli.parse_args()):
+        if not table:
+            print(f"| Workload | {' | '.join(row)} |\n|{'---|' * (len(row) + 1)}")
+        table.append(row)
+        cells = (
+            format(v, ".2f" if "ratio" in k else ".0e" if k == "error" else ".4g")
+            for k, v in row.items()
+        )
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    for key in (key for key in table[0] if "ratio" in key):
+        ratios = [row[key] for row in table if key in row]
+        print(
+            f"\n{key}: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
+        )
+    if not all(row["error"] <= TOLERANCE for row in table):
+        sys.exit(f"an output differs from ONNX Runtime's by more than {TOLERANCE}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Each engine in a process of its own, which is frozen while another is timed."""
+
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def tilewright(path, shapes, threads):
+    import tilewright as tw
+
+    model = tw.load(path, threads)
+    return lambda inputs: next(iter(model.run(inputs).values()))
+
+
+def onnxruntime(path, shapes, threads):
+    import onnxruntime as ort
+
+    ort.disable_telemetry_events()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    session = ort.InferenceSession(path, options)
+    return lambda inputs: session.run(None, inputs)[0]
+
+
+def openvino(path, shapes, threads):
+    import openvino as ov
+
+    core = ov.Core()
+    model = core.read_model(path)
+    if shapes:
+        model.reshape({name: list(shape) for name, shape in shapes.items()})
+    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = core.compile_model(model, "CPU", config).create_infer_request()
+    return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+def _peak_megabytes():
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 1024
+
+
+def _serve(pipe, load, *arguments):
+    run, inputs = load(*arguments), None
+    while (request := pipe.recv()) is not None:
+        if isinstance(request, dict):
+            inputs = request
+            pipe.send(np.array(run(inputs)))
+            continue
+        warm = time.perf_counter() + request / 4
+        while time.perf_counter() < warm:
+            run(inputs)
+        times, end = [], time.perf_counter() + request
+        while not times or time.perf_counter() < end:
+            start = time.perf_counter()
+            run(inputs)
+            times.append(time.perf_counter() - start)
+        pipe.send((float(np.median(times)) * 1e3, _peak_megabytes()))
+
+
+class Engine:
+    def __init__(self, load, path, shapes, threads):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, load, path, shapes, threads))
+        self._process.start()
+        theirs.close()
+
+    def _ask(self, request):
+        os.kill(self._process.pid, signal.SIGCONT)
+        self._pipe.send(request)
+        reply = self._pipe.recv()
+        os.kill(self._process.pid, signal.SIGSTOP)  # idle threads spin, and would slow the others
+        return reply
+
+    def run(self, inputs):
+        """The first output. These inputs are the ones that `time` then uses."""
+        return self._ask(inputs)
+
+    def time(self, seconds):
+        """The median milliseconds of a run, and the process's peak megabytes so far."""
+        return self._ask(seconds)
+
+    def close(self):
+        self._process.kill()
+        self._process.join()

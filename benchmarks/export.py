@@ -1,0 +1,123 @@
+"""Fetch or export the benchmark models: `python -m benchmarks.export FOLDER NAME...`.
+
+FOLDER/NAME.onnx is the model as its exporter left it, and FOLDER/NAME.npz holds inputs for it.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as hf
+from huggingface_hub import hf_hub_download
+
+from benchmarks.workloads import sentence_inputs, tokens
+
+
+class FirstOutput(torch.nn.Module):
+    """A Hugging Face model with positional inputs and one output."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *args):
+        return self.model(**dict(zip(self.names, args, strict=True)))[0]
+
+
+def export(model, inputs, path):
+    torch.onnx.export(
+        FirstOutput(model, list(inputs)).eval(),
+        tuple(map(torch.from_numpy, inputs.values())),
+        path,
+        input_names=list(inputs),
+        output_names=["output"],
+        opset_version=18,
+        external_data=False,
+        verbose=False,
+    )
+    return inputs
+
+
+def noise(name, *shape):
+    return {name: np.random.default_rng(0).standard_normal(shape, np.float32)}
+
+
+def classifier(repo, batch=1):
+    load = hf.AutoModelForImageClassification.from_pretrained
+    return lambda path: export(load(repo), noise("pixel_values", batch, 3, 224, 224), path)
+
+
+def seeded_classifier(config, batch=1):
+    """Seeded weights, with batch statistics calibrated so that activations stay near 1."""
+
+    def write(path):
+        torch.manual_seed(0)
+        model = hf.AutoModelForImageClassification.from_config(config).train()
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1.0
+                torch.nn.init.ones_(layer.weight)
+        with torch.no_grad():
+            model(torch.randn(8, 3, 224, 224))
+        return export(model, noise("pixel_values", batch, 3, 224, 224), path)
+
+    return write
+
+
+def distilgpt2(batch):
+    def write(path):
+        model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+        return export(model, {"input_ids": tokens(batch, 64)}, path)
+
+    return write
+
+
+def minilm(batch):
+    """The published file, untouched: opset 11, with symbolic batch and length."""
+
+    def write(path):
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+        return sentence_inputs(batch, 128)
+
+    return write
+
+
+def whisper_encoder(path):
+    model = hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    return export(model, noise("input_features", 1, 80, 3000), path)
+
+
+def t5_encoder(path):
+    model = hf.T5EncoderModel.from_pretrained("google-t5/t5-small")
+    return export(model, {"input_ids": tokens(1, 100)}, path)
+
+
+def six_models(batch):
+    mobilenet = hf.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    return {
+        "resnet18": classifier("microsoft/resnet-18", batch),
+        "resnet50": classifier("microsoft/resnet-50", batch),
+        "mobilenet_v2": seeded_classifier(mobilenet, batch),
+        "minilm": minilm(batch),
+        "vit_base": classifier("google/vit-base-patch16-224", batch),
+        "distilgpt2": distilgpt2(batch),
+    }
+
+
+WRITERS = {
+    **six_models(1),
+    **{f"{name}_batch8": write for name, write in six_models(8).items()},
+    "convnext_tiny": seeded_classifier(
+        hf.ConvNextConfig(num_labels=1000, layer_scale_init_value=0.5)
+    ),
+    "regnet_y": seeded_classifier(hf.RegNetConfig(num_labels=1000)),
+    "whisper_encoder": whisper_encoder,
+    "t5_encoder": t5_encoder,
+}
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    for name in sys.argv[2:]:
+        np.savez(folder / f"{name}.npz", **WRITERS[name](folder / f"{name}.onnx"))
