@@ -105,9 +105,8 @@ def main():
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     for key in (key for key in table[0] if "ratio" in key):
         ratios = [row[key] for row in table if key in row]
-        print(
-            f"\n{key}: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"\n{key}: geometric mean {mean:.2f}, least {min(ratios):.2f}")
     if not all(row["error"] <= TOLERANCE for row in table):
         sys.exit(f"an output differs from ONNX Runtime's by more than {TOLERANCE}")
 

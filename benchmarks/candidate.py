@@ -15,7 +15,7 @@ from tilewright import target
 from tilewright.build import BuiltModule
 from tilewright.driver.workload import load_workload
 from tilewright.lower import lower_func
-from tilewright.tuner.candidates import derive
+from tilewright.tuner.candidates import derive, start_builder
 from tilewright.tuner.features import features
 
 CANDIDATES = 40
@@ -39,6 +39,7 @@ def milliseconds(kernel, seed):
 
 
 def main():
+    start_builder()
     with tempfile.TemporaryDirectory() as folder:
         FIXED["conv3x3_56x64"].write(path := Path(folder) / "conv.onnx")
         tasks = load_workload(path, None, target.host(), threads=2).tasks

@@ -14,10 +14,10 @@ from tilewright.driver.workload import Shapes, Source, Workload, load_workload
 from tilewright.errors import ArgumentError
 from tilewright.rpc import Device, private_device
 from tilewright.rpc.messages import Failed
-from tilewright.rpc.worker import exit_with_parent
 from tilewright.runtime.threads import thread_count
 from tilewright.schedule import Schedule
 from tilewright.tir import IRModule, PrimFunc, Var, verify
+from tilewright.tuner.candidates import start_builder
 from tilewright.tuner.database import Database
 from tilewright.tuner.progress import live_progress
 from tilewright.tuner.selection import select
@@ -129,7 +129,7 @@ def _builders() -> Iterator[Executor]:
     from loky import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(
-        thread_count(), initializer=exit_with_parent, env={"OPENBLAS_NUM_THREADS": "1"}
+        thread_count(), initializer=start_builder, env={"OPENBLAS_NUM_THREADS": "1"}
     )
     try:
         yield pool

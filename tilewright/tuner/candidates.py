@@ -1,5 +1,6 @@
 """Making candidates. These functions run in worker processes, since LLVM has one global lock."""
 
+import gc
 import json
 import random
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from tilewright.build import BuiltModule
 from tilewright.lower import lower_func
+from tilewright.rpc.worker import exit_with_parent
 from tilewright.runtime.abi import Signature
 from tilewright.schedule import Schedule
 from tilewright.tir.index_map import IndexMap
@@ -36,6 +38,11 @@ class Binary:
     code: bytes
     signature: Signature
     layouts: dict[int, list[IndexMap]]
+
+
+def start_builder() -> None:
+    exit_with_parent()
+    gc.set_threshold(100_000)  # passes make short-lived nodes, which counting references frees
 
 
 def derive(kernel: Kernel, parent: Sequence[Any], changes: Sequence[int], seed: int) -> Candidate:

@@ -9,14 +9,24 @@ from tilewright.tuner.nest import Loop, Nest, cut, handles
 from tilewright.tuner.stages import Stage
 
 PIECE_VECTORS = 128  # of a long row, for one step of a parallel loop
-MAX_UNROLLED_VECTORS = 64
-MAX_UNROLLED_OPERATIONS = 256
+MAX_UNROLLED_VECTORS = 32
+MAX_UNROLLED_OPERATIONS = 160
 
 
 def tile_map(
-    sch: Schedule, stage: Stage, loops: Sequence[Loop], separable: set[Var], in_task: bool
+    sch: Schedule,
+    stage: Stage,
+    loops: Sequence[Loop],
+    separable: set[Var],
+    producers: Sequence[Stage],
+    in_task: bool,
+    worth_unrolling: bool,
 ) -> Nest:
-    """Vectorize along the stored rows. Selectors, and any reduction, go just around the vector."""
+    """Vectorize along the stored rows. Selectors, and any reduction, go just around the vector.
+
+    A stage with selectors takes one vector's width at a time, so that the stages before and after
+    it pass their cells through the nearest cache.
+    """
     reducing = [loop for loop in loops if not loop.axes.isdisjoint(stage.reduced)]
     spatial = [loop for loop in loops if loop not in reducing]
     selecting = [x for x in spatial if x.static and not x.axes.isdisjoint(stage.selectors)]
@@ -36,29 +46,33 @@ def tile_map(
                 sch, vector, stage.lanes * (1 if stage.selectors else PIECE_VECTORS)
             )
             spatial += [pieces] if pieces else []
-    outer = [loop for loop in spatial if loop.axes <= separable]
+
+    linked = {
+        axis for producer in producers for axis in stage.axes_for(producer, producer.selectors)
+    }
+    outer = [loop for loop in spatial if loop.axes <= separable - linked]
     held = [loop for loop in spatial if loop not in outer]
     order = handles(*outer, *held, *reducing, *selecting, vector)
     if len(order) > 1 and order != handles(*loops):
         sch.reorder(*order)
 
     nest = Nest(unrolled=handles(*selecting), vectorized=vector.handle if vector else None)
-    if in_task and not reducing and _is_small(stage, [*spatial, *selecting], vector):
-        nest.unrolled += handles(*spatial)
-    elif outer and (stage.selectors or not in_task):
-        nest.for_producers = nest.for_consumers = outer[-1].handle
-        nest.parallel = [] if in_task else handles(*outer)
-        nest.unrolled += handles(*held) if _is_small(stage, [*held, *selecting], vector) else []
     if reducing:
         nest.first_reduction = reducing[0].handle
+    if outer and (stage.selectors or not in_task):
+        nest.for_producers = nest.for_consumers = outer[-1].handle
+        nest.parallel = [] if in_task else handles(*outer)
+    elif worth_unrolling and not (reducing or stage.selectors) and _is_small(stage, loops):
+        nest.unrolled += handles(*spatial)
     return nest
 
 
-def _is_small(stage: Stage, loops: Sequence[Loop], vector: Loop | None) -> bool:
+def _is_small(stage: Stage, loops: Sequence[Loop]) -> bool:
     """Whether unrolling `loops` costs little code. It lets their cells live in registers."""
-    vectors = math.prod(loop.extent for loop in loops) * (
-        -(-vector.extent // stage.lanes) if vector else 1
+    vectors = math.prod(
+        -(-x.extent // (stage.lanes if stage.last_axis in x.axes else 1)) for x in loops
     )
-    static = all(loop.static for loop in (*loops, vector) if loop)
-    limit = MAX_UNROLLED_OPERATIONS * (4 if stage.selectors else 1)
-    return static and vectors <= MAX_UNROLLED_VECTORS and vectors * stage.operations <= limit
+    small = (
+        vectors <= MAX_UNROLLED_VECTORS and vectors * stage.operations <= MAX_UNROLLED_OPERATIONS
+    )
+    return small and all(loop.static for loop in loops)

@@ -19,6 +19,7 @@ from tilewright.tuner.nest import Loop, Nest, choose, choose_each, cut, handles
 from tilewright.tuner.stages import Stage
 
 MAX_UNROLLED_UPDATES = 100
+BUSY_STEP = 32  # with this many updates, a loop's own instructions cost nothing
 
 
 def shared_operand(stage: Stage) -> Load | None:
@@ -192,10 +193,9 @@ class ReductionTiler:
         *outer, last = depth
         if not last.static:
             return depth, []
-        room = MAX_UNROLLED_UPDATES // accumulators
-        if last.extent <= room:
+        if last.extent * accumulators <= MAX_UNROLLED_UPDATES:
             return (outer, [last]) if choose(self.sch, {True: 1, False: 1.05}) else (depth, [])
-        factors = [f for f in (1, 2, 4) if f <= room and last.extent % f == 0]
+        factors = [f for f in (1, 2, 4) if f * accumulators <= BUSY_STEP and last.extent % f == 0]
         costs = {f: 1 + 0.25 / (f * accumulators) + 0.01 * f for f in factors or [1]}
         steps, unrolled = cut(self.sch, last, choose(self.sch, costs))
         return [*outer, *([steps] if steps else [])], [unrolled] if unrolled else []

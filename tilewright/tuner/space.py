@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tilewright.errors import ScheduleError
-from tilewright.lower.prefetch import PREFETCH
+from tilewright.lower.prefetch import CACHE_LINE, PREFETCH
 from tilewright.schedule import BlockRV, LoopRV, Schedule
 from tilewright.tir import Const, PrimFunc, dtypes
 from tilewright.tuner.maps import tile_map
@@ -18,7 +18,7 @@ from tilewright.tuner.reductions import ReductionTiler, shared_operand
 from tilewright.tuner.stages import Context, Stage, separable_axes, stages_of
 
 Decide = Callable[[Sequence[object], Sequence[float]], int]
-CACHE_LINE = 64
+SHALLOW = 160
 
 
 def likeliest(options: Sequence[object], weights: Sequence[float]) -> int:
@@ -38,7 +38,6 @@ class _Placer:
 
     def __init__(self, sch: Schedule, stages: list[Stage], folds: set[str]) -> None:
         self.sch, self.stages, self.folds = sch, stages, folds
-        self.separable = separable_axes(stages)
         self.waiting = list(stages)
         self.blocks: dict[str, BlockRV] = {}
 
@@ -109,7 +108,9 @@ class _Placer:
         self._place(stage, loop)
 
     def _tile(self, stage: Stage, inside: LoopRV | None) -> Nest:
-        sch, block, separable = self.sch, self._block(stage), self.separable[stage.name]
+        sch, block, producers = self.sch, self._block(stage), self._producers(stage)
+        later = self.stages[self.stages.index(stage) + 1 :]
+        separable = separable_axes([stage, *(other for other in later if other in self.waiting)])
         handles = sch.get_loops(block)
         if inside:
             shared = [sch.get(handle).var for handle in handles].index(sch.get(inside).var) + 1
@@ -118,8 +119,12 @@ class _Placer:
         axes = {axis for loop in loops for axis in loop.axes}
         vertical = stage.last_axis in axes and stage.name not in self.folds
         if not (vertical and axes.intersection(stage.reduced)):
-            return tile_map(sch, stage, loops, separable, in_task=inside is not None)
-        producers = self._producers(stage)
+            # After a deep reduction, a trip through the stack costs nothing, and saves code.
+            depth = max((x.count(x.reduced) for x in self.stages if stage.reads(x)), default=0)
+            in_task = inside is not None
+            return tile_map(
+                sch, stage, loops, separable, producers, in_task, in_task and depth <= SHALLOW
+            )
         for producer in producers:
             self._pad_rows(producer, stage)
         tiler = ReductionTiler(sch, block, stage, loops, separable)
@@ -136,8 +141,6 @@ class _Placer:
         if broadcast and len(buffer.shape) > 1 and buffer not in self.sch.func.buffers:
             width = buffer.shape[-1]
             if isinstance(width, Const) and width.value % (8 * line) == 0:
-                self.sch.annotate(
-                    self._block(producer),
-                    "buffer_dim_align",
-                    [[0, len(buffer.shape) - 2, 2 * line, line]],
+                self.sch.storage_align(
+                    self._block(producer), 0, len(buffer.shape) - 2, 2 * line, line
                 )

@@ -66,6 +66,13 @@ class Stage:
     def reads(self, producer: "Stage") -> list[Load]:
         return [load for load in self.loads if load.buffer is producer.store.buffer]
 
+    def axes_for(self, producer: "Stage", axes: Sequence[Var]) -> set[Var]:
+        """Our axes that decide which values of these axes of `producer` are read."""
+        places = [i for i, at in enumerate(producer.store.indices) if not at.vars.isdisjoint(axes)]
+        return {
+            axis for load in self.reads(producer) for i in places for axis in load.indices[i].vars
+        }
+
     def count(self, axes: Sequence[Var]) -> int:
         return math.prod(self.extents[axis] for axis in axes)
 
@@ -127,18 +134,16 @@ def stages_of(func: PrimFunc, context: Context) -> list[Stage]:
     ]
 
 
-def separable_axes(stages: Sequence[Stage]) -> dict[str, set[Var]]:
-    """For each stage, the axes along which a tile of later stages needs only a tile of it."""
-    separable: dict[str, set[Var]] = {}
-    for place in reversed(range(len(stages))):
-        stage = stages[place]
-        axes = separable[stage.name] = set(stage.spatial)
-        for consumer in stages[place + 1 :]:
-            loads = consumer.reads(stage)
-            for written, *read in zip(
-                stage.store.indices, *(x.indices for x in loads), strict=True
-            ):
+def separable_axes(stages: Sequence[Stage]) -> set[Var]:
+    """The first stage's axes along which a tile of the others needs only a tile of it."""
+    separable: dict[Stage, set[Var]] = {}
+    for stage in reversed(stages):
+        axes = set(stage.spatial)
+        for consumer, its_axes in separable.items():
+            cells = [load.indices for load in consumer.reads(stage)]
+            for written, *read in zip(stage.store.indices, *cells, strict=True) if cells else ():
                 pointwise = all(i is read[0] and is_index(i) and i.vars for i in read)
-                if not pointwise or (read and not read[0].vars <= separable[consumer.name]):
+                if not (pointwise and read[0].vars <= its_axes):
                     axes -= written.vars
-    return separable
+        separable[stage] = axes
+    return separable[stages[0]]
