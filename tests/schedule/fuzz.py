@@ -24,7 +24,7 @@ from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule, Trace
 from tilewright.schedule.state import CONCURRENT
 from tilewright.schedule.trace import PRIMITIVES
-from tilewright.tir.visit import rewrite, substitute
+from tilewright.tir.visit import find_all, rewrite, substitute
 
 SCHEDULES_PER_PROGRAM = 4
 
@@ -34,7 +34,14 @@ def case(number):
     """A program, its arguments, and the arrays that it leaves."""
     rng = random.Random(f"program {number}")
     func = random_program(rng)
-    arguments = random_arguments(func, {"n": rng.choice([1, 3, 4, 5])}, seed=number)
+    # Over no rows, a reduction never runs its init, and so leaves its result unwritten.
+    reduces_rows = any(
+        axis.kind is tir.AxisKind.REDUCE and axis.extent.vars
+        for block in find_all(func.body, tir.Block)
+        for axis in block.axes
+    )
+    rows = rng.choice([1, 3, 4, 5] if reduces_rows else [0, 1, 3, 4, 5])
+    arguments = random_arguments(func, {"n": rows}, seed=number)
     return func, arguments, outputs_of(partial(tir.interpret, func), arguments)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tilewright.schedule.nests import copy_block, enclosing_box, over, reach
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import Site, find_allocation, find_block, unused_name
+from tilewright.schedule.stages import other_user
 from tilewright.tir.access import Access, accesses
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.dependence import (
@@ -21,10 +22,10 @@ from tilewright.tir.stmt import Allocate, Block, PrimFunc, Seq, Stmt
 from tilewright.tir.visit import redirect
 
 
-def new_cache(func: PrimFunc, buffer: Buffer, scope: str, name: str = "") -> Buffer:
+def new_cache(func: PrimFunc, buffer: Buffer, scope: str) -> Buffer:
     """A buffer like `buffer` in another scope. The block that fills it takes the same name."""
     require_scope(scope)
-    name = unused_name(func, name or f"{buffer.name}_{scope}")
+    name = unused_name(func, f"{buffer.name}_{scope}")
     return Buffer(name, buffer.shape, buffer.dtype, scope)
 
 
@@ -138,16 +139,27 @@ def writing_nest(site: Site[Block], buffer: Buffer) -> Site[Stmt]:
         blocks = {access.block: None for access in accesses(stmt, buffer)}
         return all(block and buffer in buffers_used(block)[1] for block in blocks)
 
-    return overwriting(outermost(site, buffer, is_private), site.node, buffer)
+    return outermost(site, buffer, is_private)
 
 
-def overwriting(top: Site[Stmt], block: Block, buffer: Buffer) -> Site[Stmt]:
-    """`top`, if it makes no use of what the buffer held before."""
-    if not self_contained(top.node, buffer, top.analyzer()):
-        raise Refusal(
-            "{block} updates values that {buffer} held before, which a fresh cache would lack",
-            hint="use cache_inplace, or make the cache outside the whole reduction",
-            block=block,
-            buffer=buffer,
-        )
-    return top
+def with_write_cache(
+    site: Site[Stmt], new: Stmt, writer: Stmt, buffer: Buffer, cache: Buffer
+) -> PrimFunc:
+    """The function with `new`, in which `writer` writes `cache` instead of `buffer`, at `site`.
+
+    The cache is allocated far enough out to hold every value that is read from it.
+    """
+    allocation = find_allocation(site.func, buffer)
+    limit = max(site.scope_depth, allocation.depth if allocation else -1)
+    for depth in range(site.depth, limit, -1):
+        holder, rebuilt = site.ancestor(depth), site.rebuilt(depth, new)
+        if depth < site.depth and other_user(holder.node, writer, [buffer], writing=True):
+            break
+        if self_contained(rebuilt, cache, holder.analyzer()):
+            return holder.replaced(rebuilt, allocating=[cache])
+    raise Refusal(
+        "a fresh cache would lack values of {buffer} that are read from it",
+        hint="use cache_inplace, or cache_write before decompose_reduction",
+        stmt=writer,
+        buffer=buffer,
+    )

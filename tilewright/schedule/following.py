@@ -35,7 +35,7 @@ from tilewright.tir.footprint import Footprint, footprint
 from tilewright.tir.intrinsics import ceildiv
 from tilewright.tir.linear import Linear
 from tilewright.tir.solve import solve, solved_vars
-from tilewright.tir.stmt import PrimFunc, Stmt, seq
+from tilewright.tir.stmt import For, PrimFunc, Stmt, seq
 from tilewright.tir.visit import substitute, walk
 
 
@@ -101,9 +101,8 @@ def _following(
     moved = as_stage(find_block(func, block.name))
     loops = [loop.var for loop in tile.controls(around.depth)[0]]
     # A block that only overwrites may run early and again: its last run sees the finished cell.
-    if not (stage.repeatable and moved.reduces_within(moved.site.own_nest().depth)) or may_stop(
-        block
-    ):
+    overwrites = stage.repeatable and moved.reduces_fully(moved.site.own_nest().depth)
+    if not overwrites or may_stop(block):
         overlaps = Overlaps(outside)
         finished = all(
             overlaps.same_iteration(main, a, loops)
@@ -124,6 +123,15 @@ def _outermost(site: Site[Stmt], loops: Sequence[Var]) -> Site[Stmt]:
     return next(around, site.ancestor(site.own_nest().depth - 1))
 
 
+def _never_empty(loops: Sequence[For]) -> bool:
+    return all(isinstance(loop.extent, Const) and loop.extent.value > 0 for loop in loops)
+
+
+def _always_happens(read: Access) -> bool:
+    """Whether every run of the block that holds `read` makes it."""
+    return not read.conditions and not read.zeros and _never_empty(read.loops)
+
+
 def _reaches_all(stage: Stage, around: Site[Stmt], write: Access, reads: Sequence[Access]) -> bool:
     """Whether every instance of the stage reads a cell that `write` writes at some time."""
     inner = accesses(unbound(stage.block), write.buffer)
@@ -131,7 +139,7 @@ def _reaches_all(stage: Stage, around: Site[Stmt], write: Access, reads: Sequenc
     if (
         allocation
         and is_fresh(around, write.buffer)
-        and any(not (read.conditions or read.loops or read.zeros) for read in inner)
+        and any(map(_always_happens, inner))
         and not other_user(allocation.node.body, around.node, [write.buffer], writing=True)
     ):
         return True  # or the program would have read a cell that nothing wrote
@@ -142,7 +150,7 @@ def _reaches_all(stage: Stage, around: Site[Stmt], write: Access, reads: Sequenc
             around.analyzer(),
         )
         for read, local in zip(reads, inner, strict=True)
-        if not local.loops
+        if _never_empty(local.loops)
     )
 
 
@@ -183,7 +191,7 @@ def readers_of(
             buffer=buffer,
         )
     left = with_axes(analyzer, block)
-    if all(read.conditions or read.loops or read.zeros for read in reads) and not all(
+    if not any(map(_always_happens, reads)) and not all(
         left.within(left.form(index), left.form(buffer.shape[at]))
         for index, at in zip(pattern, cut, strict=True)
     ):

@@ -118,6 +118,16 @@ class Stage:
             and (self.accumulates() or self.in_axis_order(top))
         )
 
+    def reduces_fully(self, depth: int) -> bool:
+        """Like `reduces_within`, and each reduction takes every value of its axes."""
+        if not self.ordered_axes or not self.reduces_within(depth):
+            return not self.ordered_axes
+        instances, analyzer = self.instances(depth), self.site.ancestor(depth).analyzer()
+        return all(
+            axis.kind is AxisKind.SPATIAL or instances.spans(place, axis.extent, analyzer)
+            for place, axis in enumerate(self.block.axes)
+        )
+
     def in_axis_order(self, top: int) -> bool:
         """Whether the loops step through the reduce axes in order, the last fastest."""
         axes = self.ordered_axes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from tilewright.tir.access import span
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.division import by_constant
 from tilewright.tir.expr import Binary, Const, Expr, ExprLike, Var, as_index, binary
+from tilewright.tir.intrinsics import all_of, maximum
 from tilewright.tir.linear import linear
 from tilewright.tir.solve import is_one_to_one, solve, solved_vars
 from tilewright.tir.visit import substitute
@@ -112,19 +113,21 @@ class IndexMap:
 
     def _facts(self, shape: Sequence[ExprLike]) -> tuple[dict[Var, Expr], Analyzer]:
         extents = self._bound_to(shape)
-        sizes = [extent for extent in extents.values() if isinstance(extent, Var)]
-        return extents, Analyzer().with_sizes(sizes).bind_all(extents.items())
+        return extents, _on_sizes(extents.values()).bind_all(extents.items())
 
     def map_shape(self, shape: Sequence[ExprLike]) -> tuple[Expr, ...]:
         """The shape that holds every mapped cell. `i % 8` always takes 8 cells."""
         extents, facts = self._facts(shape)
+        # Working with sizes in general makes a symbolic shape agree with each concrete one.
+        sizes = {Var("size"): extent for extent in extents.values()}
+        loops, general = self._facts(list(sizes))
         mapped = []
         for output in self.outputs:
-            ends = span(output, extents, facts)
+            ends = span(output, loops, general)
             if ends is None or not facts.nonnegative(facts.form(output)):
                 raise ArgumentError(f"the index `{output}` may be negative, or has no bound")
-            tile = by_constant(output, "%")
-            mapped.append(Const(tile[1]) if tile else facts.simplify((ends[1] + 1).expr()))
+            extent = maximum(substitute((ends[1] + 1).expr(), sizes), 0)
+            mapped.append(_on_sizes(extents.values()).simplify(extent))
         return tuple(mapped)
 
     def is_one_to_one(self, shape: Sequence[ExprLike]) -> bool:
@@ -183,6 +186,11 @@ class IndexMap:
             if reach < max(extent, 1):
                 return None
         return [[position for _, position in sorted(found)[::-1]] for found in digits.values()]
+
+
+def _on_sizes(shape: Iterable[Expr]) -> Analyzer:
+    """What follows from extents not being negative."""
+    return Analyzer().assume(all_of(extent >= 0 for extent in shape))
 
 
 def _evaluate(expr: Expr, values: Mapping[Var, NDArray[Any]]) -> Any:

@@ -6,17 +6,18 @@ from tilewright.schedule.copies import (
     cells_written,
     new_cache,
     outermost,
-    overwriting,
     read_only,
     reading_nest,
     regions_read,
     staged_reads,
+    with_write_cache,
     writing_nest,
     written_through,
 )
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.moves import require_own_loop
 from tilewright.schedule.nests import copy_block, over
+from tilewright.schedule.primitives.inline import replace_loads
 from tilewright.schedule.primitives.lookup import operand
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import Site, unused_name
@@ -25,11 +26,10 @@ from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.dependence import (
     buffers_used,
-    self_contained,
     touches,
 )
 from tilewright.tir.expr import Buffer
-from tilewright.tir.stmt import Block, For, Seq, Stmt, seq
+from tilewright.tir.stmt import Block, For, Seq, Stmt, Store, seq
 from tilewright.tir.visit import map_children, redirect
 
 
@@ -88,9 +88,11 @@ def cache_read(
     contents reads it, or only `consumer_blocks` if they are given.
     """
     site = sch.block(block)
-    buffer = read_only(site.node, operand(sch, site.node, "read", read_buffer_index))
+    buffer = operand(sch, site.node, "read", read_buffer_index)
     cache = new_cache(sch.func, buffer, storage_scope)
-    top = reading_nest(site, buffer)
+    if buffer in buffers_used(site.node)[1] and not consumer_blocks:
+        return _read_through(sch, site, site, buffer, cache)
+    top = reading_nest(site, read_only(site.node, buffer))
     parent, stmts, start, end = _run_around(top, buffer)
     if chosen := _chosen(sch, consumer_blocks):
         stmts[start:end] = _redirect_blocks(stmts[start:end], chosen, buffer, cache)
@@ -134,14 +136,8 @@ def cache_write(
     chosen = _chosen(sch, consumer_blocks)
     later = _redirect_blocks(stmts[here + 1 : end], chosen, buffer, cache)
     stmts[here:end] = [*written_through(top, site.node, buffer, cache), *later]
-    if chosen and not self_contained(seq(stmts), cache, top.analyzer()):
-        raise Refusal(
-            "a consumer may read cells of {buffer} that {block} does not write here",
-            hint="leave it out of consumer_blocks",
-            block=site.node,
-            buffer=buffer,
-        )
-    sch.commit(parent.replaced(seq(stmts), allocating=[cache]), suspects=[buffer])
+    func = with_write_cache(parent, seq(stmts), top.node, buffer, cache)
+    sch.commit(func, suspects=[buffer, cache])
     return sch.block_handle(cache.name)
 
 
@@ -193,8 +189,19 @@ def read_at(
     site = sch.block(block)
     buffer = operand(sch, site.node, "read", read_buffer_index)
     top = _statement_under(sch.loop(loop), site, buffer)
-    cache = new_cache(sch.func, read_only(top.node, buffer), storage_scope)
-    reader = site.rebuilt(top.depth, redirect(site.node, buffer, cache))
+    return _read_through(sch, site, top, buffer, new_cache(sch.func, buffer, storage_scope))
+
+
+def _read_through(
+    sch: State, site: Site[Block], top: Site[Stmt], buffer: Buffer, cache: Buffer
+) -> BlockRV:
+    """Copy what a block reads just before the statement at `top`, for that block alone."""
+    block = site.node
+    if top.node is block and isinstance(block.body, Store) and not block.init:
+        # One store reads before it writes, so it may update the buffer that it has a copy of.
+        reader = replace_loads(block, buffer, lambda load: cache[load.indices])
+    else:
+        reader = site.rebuilt(top.depth, redirect(block, read_only(top.node, buffer), cache))
     func = staged_reads(
         accesses(reader, cache),
         top.analyzer(),
@@ -215,7 +222,8 @@ def write_at(
     """
     site = sch.block(block)
     buffer = operand(sch, site.node, "write", write_buffer_index)
-    top = overwriting(_statement_under(sch.loop(loop), site, buffer), site.node, buffer)
+    top = _statement_under(sch.loop(loop), site, buffer)
     cache = new_cache(sch.func, buffer, storage_scope)
-    sch.commit(top.replaced(seq(written_through(top, site.node, buffer, cache)), [cache]), [buffer])
+    new = seq(written_through(top, site.node, buffer, cache))
+    sch.commit(with_write_cache(top, new, top.node, buffer, cache), suspects=[buffer, cache])
     return sch.block_handle(cache.name)

@@ -46,21 +46,25 @@ def reverse_compute_at(
     stage, target = as_stage(sch.block(block)), sch.loop(loop)
     require_same_scope(stage.site, target)
     _, stmts = unpack(target.node.body)
-    writers = [
-        at for at, s in enumerate(stmts) if any(b in buffers_within(s)[1] for b in stage.inputs)
-    ]
-    if not writers:
+    inside = target.encloses(stage.site)
+    old = position(stmts, stage.site) if inside else len(stmts)
+    if not any(b in buffers_within(stmt)[1] for stmt in stmts[: old + 1] for b in stage.inputs):
         raise Refusal(
             "no producer of {block} is under {loop}",
             hint="use compute_at to move a producer under a loop of its consumer",
             block=stage.block,
             loop=target.node,
         )
+    # The block stays on its side of whatever writes its inputs or uses its outputs.
     users = [at for at, stmt in enumerate(stmts) if other_user(stmt, stage.block, stage.outputs)]
-    index = sch.integer(index, "index", least=-2)
-    last = min(users, default=len(stmts))
-    place = insertion_point(index, writers[-1] + 1, last, stage.block, target.node)
-    if target.encloses(stage.site):
+    writers = [at for at, s in enumerate(stmts) if other_user(s, stage.block, stage.inputs, True)]
+    first = max(at + 1 for at in (*writers, *users) if at <= old)
+    last = min((at for at in (*writers, *users) if at > old), default=len(stmts))
+    last = old if old in users else last
+    place = insertion_point(
+        sch.integer(index, "index", least=-2), first, last, stage.block, target.node
+    )
+    if inside:
         nest = over(_gathered(stage, target, place), stage.block, preserve_unit_loops)
         func = moved_under(stage, target, nest, place)
     else:

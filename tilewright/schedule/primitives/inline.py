@@ -193,9 +193,7 @@ def fuse_reduction_epilogue(
                 block, init=replace(store, value=binary(step[0], start, extra[1])), body=add
             )
         top, axes = producer.reduction_depth(), producer.ordered_axes
-        instances, analyzer = producer.instances(top), producer.site.ancestor(top).analyzer()
-        complete = all(instances.spans(block.axes.index(a), a.extent, analyzer) for a in axes)
-        if not (complete and producer.in_axis_order(top)):
+        if not (producer.reduces_fully(top) and producer.in_axis_order(top)):
             raise Refusal(
                 "the last term of {block} may not be the last that its loops reach",
                 hint="fuse the epilogue before rearranging the reduction's loops",

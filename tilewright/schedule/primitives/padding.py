@@ -105,6 +105,14 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
             block=old,
             count=len(old.axes),
         )
+    analyzer, name = top.analyzer(), namer(sch.func)
+    real = {axis.var: axis.extent for axis in old.axes}
+    padded = {
+        axis.var: analyzer.simplify(ceildiv(axis.extent, multiple) * multiple)
+        for axis, multiple in zip(old.axes, multiples, strict=True)
+    }
+    if not (grown := {var for var in real if not analyzer.equal(real[var], padded[var])}):
+        return
     step = accumulation(store)
     found = accesses(unbound(old))
     if not (
@@ -128,13 +136,6 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
             hint="pad the block before scheduling it",
             block=old,
         )
-    analyzer, name = top.analyzer(), namer(sch.func)
-    real = {axis.var: axis.extent for axis in old.axes}
-    padded = {
-        axis.var: analyzer.simplify(ceildiv(axis.extent, multiple) * multiple)
-        for axis, multiple in zip(old.axes, multiples, strict=True)
-    }
-    grown = {var for var in real if not analyzer.equal(real[var], padded[var])}
     stand_ins: dict[Expr, Load] = {}
     before: list[Stmt] = []
     after: list[Stmt] = []

@@ -62,13 +62,13 @@ def loop_partition(
 
 @primitive
 def merge(sch: State, *loops: LoopRV) -> LoopRV:
-    """Run the bodies of loops with equal extents in one serial loop, where the first was.
+    """Run the bodies of loops with equal extents in one serial loop.
 
         for i in range(n): S(i)        for i in range(n):
         for j in range(n): T(j)   ->       S(i); T(i)
 
-    The loops around them that they do not share are merged too. No iteration of a later body may
-    touch a cell that a still later iteration of an earlier body would have touched first.
+    The loops around them that they do not share are merged too. A later body must not need a
+    cell that an earlier body reaches only in a later iteration.
     """
     sites = list({site.node: site for site in map(sch.loop, loops)}.values())
     shared = sites[0].ancestor(min(sites[0].common_depth(s) for s in sites)) if sites else None
@@ -101,28 +101,37 @@ def merge(sch: State, *loops: LoopRV) -> LoopRV:
             )
         bodies.append(rebind(site.node.body, values))
     places = [position(stmts, site) for site in sites]
-    for number, place in enumerate(places):
-        passed = [
-            stmt for at, stmt in enumerate(stmts[:place]) if at > places[0] and at not in places
-        ]
-        earlier, later = (
-            wrapped(merged, seq(part)) for part in (bodies[:number], [bodies[number]])
-        )
-        clashes = contended(seq(passed), later) or [
-            buffer
-            for buffer in contended(earlier, later)
-            if not _may_interleave(earlier, later, buffer, merged, analyzer)
-        ]
-        if clashes:
-            raise Refusal(
-                "{loop} would use cells of {buffer} before an earlier statement has done with them",
-                hint="use compute_at or reverse_compute_at, which work out what each tile needs",
-                loop=sites[number].node,
-                buffer=clashes[0],
-            )
-    stmts[places[0]] = serial(extents_of(merged), seq(bodies))
-    sch.commit(shared.replaced(seq(s for at, s in enumerate(stmts) if at not in places[1:])))
+    for number, body in enumerate(bodies):
+        earlier, later = wrapped(merged, seq(bodies[:number])), wrapped(merged, body)
+        for buffer in contended(earlier, later):
+            if not _may_interleave(earlier, later, buffer, merged, analyzer):
+                raise Refusal(
+                    "{loop} would use cells of {buffer} before an earlier loop has done with them",
+                    hint="use compute_at or reverse_compute_at, which work out what a tile needs",
+                    loop=sites[number].node,
+                    buffer=buffer,
+                )
+    stmts[_meeting_place(stmts, places, sites[-1].node)] = serial(extents_of(merged), seq(bodies))
+    old = {chain[0] for chain in chains}
+    sch.commit(shared.replaced(seq(stmt for stmt in stmts if stmt not in old)))
     return sch.loop_handle(merged[-1].var)
+
+
+def _meeting_place(stmts: Sequence[Stmt], places: Sequence[int], loop: For) -> int:
+    """The first of `places` to which the statements at the others can move."""
+    for meeting in places:
+        if not any(
+            contended(stmts[place], stmts[passed])
+            for place in places
+            for passed in range(min(place, meeting), max(place, meeting))
+            if passed not in places
+        ):
+            return meeting
+    raise Refusal(
+        "the statements between {loop} and the others must stay between them",
+        hint="merge those too, or move them first",
+        loop=loop,
+    )
 
 
 def _may_interleave(

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from tilewright.schedule.copies import (
     outermost,
-    overwriting,
     read_only,
     reading_nest,
     require_scope,
+    with_write_cache,
 )
 from tilewright.schedule.handles import BlockRV
 from tilewright.schedule.nests import over, spatial_block, whole
@@ -75,7 +75,6 @@ def _stage_by_axes(
         top = reading_nest(site, read_only(block, buffer))
     else:
         top = outermost(site, buffer, lambda stmt: not other_user(stmt, block, [buffer]))
-        overwriting(top, block, buffer)
     changed = site.rebuilt(
         top.depth, redirect(block, buffer, cache, lambda _: layout.map_indices(variables))
     )
@@ -109,8 +108,11 @@ def _stage_by_axes(
         return Store(target.buffer, target.indices, source)
 
     copy = over(points, spatial_block(name, probe.shape, transfer), unit_loops=True)
-    stmts = [copy, changed] if kind == "read" else [changed, copy]
-    sch.commit(top.replaced(seq(stmts), allocating=[cache]), suspects=[buffer])
+    if kind == "read":
+        func = top.replaced(seq([copy, changed]), allocating=[cache])
+    else:
+        func = with_write_cache(top, seq([changed, copy]), top.node, buffer, cache)
+    sch.commit(func, suspects=[buffer, cache])
     return sch.block_handle(name)
 
 

@@ -49,7 +49,7 @@ class Slide(NamedTuple):
 def set_scope(
     sch: State, block: BlockRV | str, buffer_index: int | BufferRef, storage_scope: str
 ) -> None:
-    """Keep an intermediate buffer that the block writes in another kind of memory.
+    """Keep a buffer that the block writes in another kind of memory.
 
     B = alloc_buffer(shape)   ->   B_shared = alloc_buffer(shape, scope="shared")
     """
@@ -62,8 +62,8 @@ def set_scope(
     sch.record(buffer_index=place[1] if place[0] == "write" else place)
     old = operand(sch, site.node, *place)
     require_scope(storage_scope)
-    require_intermediate(site, old)
-    name = old.name if storage_scope == old.scope else f"{old.name}_{storage_scope}"
+    keeps_name = storage_scope == old.scope or old in sch.func.buffers
+    name = old.name if keeps_name else f"{old.name}_{storage_scope}"
     sch.commit(with_buffer(sch.func, old, Buffer(name, old.shape, old.dtype, storage_scope)))
 
 
