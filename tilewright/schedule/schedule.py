@@ -51,6 +51,7 @@ class Schedule(State):
 
     @property
     def mod(self) -> IRModule:
+        """The program as it stands."""
         return IRModule(self.functions)
 
     @property
