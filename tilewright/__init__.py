@@ -43,7 +43,20 @@ _HOMES = {
     "lower": "lower",
     "tune": "driver",
 }
-_MODULES = ("rpc", "schedule", "script", "target", "te", "tir", "tuner")
+_MODULES = ("rpc", "s_tir", "schedule", "script", "target", "te", "tir", "transform", "tuner")
+_LENT_BY_TE = (
+    "abs", "all", "any", "const", "erf", "exp", "floordiv", "floormod", "if_then_else", "indexdiv",
+    "indexmod", "log", "max", "max_value", "min", "min_value", "power", "sigmoid", "sqrt", "tanh",
+)  # fmt: skip
+
+
+def _lent_to_tir(name: str) -> object:
+    """TVM's scripts say `tir.Schedule` and `tir.exp`. The IR knows neither, so we lend them."""
+    if name in ("Schedule", "ScheduleError", "TensorIntrin", "Trace"):
+        return getattr(import_module("tilewright.s_tir"), name)
+    if name in _LENT_BY_TE:
+        return getattr(import_module("tilewright.te"), name)
+    raise AttributeError(f"module 'tilewright.tir' has no attribute {name!r}")
 
 
 class _Package(ModuleType):
@@ -57,6 +70,8 @@ class _Package(ModuleType):
         return value
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name == "tir":
+            vars(value)["__getattr__"] = _lent_to_tir
         # Importing the modules `build` and `lower` must not hide the functions of those names.
         if not (name in _HOMES and isinstance(value, ModuleType)):
             super().__setattr__(name, value)

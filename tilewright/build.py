@@ -28,6 +28,8 @@ def build(
 class BuiltModule:
     """Compiled functions. Calling it calls `main`, or the only function."""
 
+    entry_name = None  # as a name for `time_evaluator`, the function that a call reaches
+
     def __init__(self, lowered: Mapping[str, PrimFunc], target: Target, threads: int) -> None:
         self.target, self.threads = target, threads
         self.signatures: dict[str, Signature] = {}

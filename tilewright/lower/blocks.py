@@ -27,6 +27,8 @@ def bind_block_axes(func: PrimFunc, target: Target) -> Stmt:
         if stmt.init:
             first = all_of(axis.var == 0 for axis in stmt.axes if axis.kind is AxisKind.REDUCE)
             body = seq([guarded(first, stmt.init), body])
+        if stmt.annotations:  # inside the bindings, since their values may mention the axes
+            body = Block(stmt.name, (), body, annotations=stmt.annotations)
         # An axis that is read from memory is read once: the body may overwrite that cell.
         for axis in stmt.axes:
             if axis.value.buffers:
@@ -34,8 +36,6 @@ def bind_block_axes(func: PrimFunc, target: Target) -> Stmt:
         body = substitute(
             body, {axis.var: axis.value for axis in stmt.axes if not axis.value.buffers}
         )
-        if stmt.annotations:
-            body = Block(stmt.name, (), body, annotations=stmt.annotations)
         return guarded(stmt.predicate, body)
 
     return rewrite(func.body, change)
@@ -57,10 +57,12 @@ def lower_opaque_block(func: PrimFunc, target: Target) -> Stmt:
         if isinstance(stmt, Block):
             lowered = carrying(kept(stmt.annotations, by_default=False), stmt.body)
         elif isinstance(stmt, For):
+            if stmt.thread.startswith("vthread"):  # virtual threads take turns on a real one
+                stmt = replace(stmt, kind=LoopKind.SERIAL, thread="")
             lowered = stmt
             if stmt.annotations:
                 lowered = replace(stmt, annotations=kept(stmt.annotations, by_default=True))
-            if stmt.extent is ONE and not lowered.annotations and not stmt.thread:
+            elif stmt.extent is ONE and not stmt.thread:
                 lowered = substitute(stmt.body, {stmt.var: ZERO})
         else:
             return stmt

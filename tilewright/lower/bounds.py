@@ -2,7 +2,20 @@
 
 from tilewright.lower.simplify import descend
 from tilewright.target import Target
-from tilewright.tir import Analyzer, Binary, Buffer, Expr, Load, PrimFunc, Select, Stmt, Store
+from tilewright.tir import (
+    Analyzer,
+    Binary,
+    Broadcast,
+    Buffer,
+    Expr,
+    Load,
+    PrimFunc,
+    Ramp,
+    Select,
+    Stmt,
+    Store,
+    dtypes,
+)
 from tilewright.tir.expr import negate
 from tilewright.tir.facts import is_index
 from tilewright.tir.intrinsics import all_of, require
@@ -56,7 +69,8 @@ def _checked_cell(
     buffer: Buffer, indices: tuple[Expr, ...], analyzer: Analyzer
 ) -> tuple[Expr, ...]:
     def checked(index: Expr, extent: Expr) -> Expr:
-        if is_index(index) and _inside(index, extent, analyzer):
+        index = _shifted_ramp(index)
+        if all(is_index(end) and _inside(end, extent, analyzer) for end in _ends(index)):
             return index
         inside = all_of([index >= 0, index < extent])
         return require(
@@ -64,6 +78,25 @@ def _checked_cell(
         )
 
     return tuple(map(checked, indices, buffer.shape))
+
+
+def _shifted_ramp(index: Expr) -> Expr:
+    """A slice of a window is a slice: broadcast(a) + ramp(b, stride)  ->  ramp(a + b, stride)"""
+    match index:
+        case Binary("+", Broadcast(value=offset), Ramp() as ramp) | Binary(
+            "+", Ramp() as ramp, Broadcast(value=offset)
+        ):
+            base, stride = ramp.operands
+            return Ramp(offset + base, stride, dtypes.lanes(ramp.dtype))
+    return index
+
+
+def _ends(index: Expr) -> list[Expr]:
+    """The indices between which all the lanes of `index` lie."""
+    if not isinstance(index, Ramp):
+        return [index]
+    base, stride = index.operands
+    return [base, base + stride * (dtypes.lanes(index.dtype) - 1)]
 
 
 def _inside(index: Expr, extent: Expr, analyzer: Analyzer) -> bool:

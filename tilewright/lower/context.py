@@ -51,14 +51,23 @@ class PassTimer(Instrument):
 
 
 class PassContext:
-    """Options for all lowering inside a `with` statement. `docs/lowering.md` lists the keys."""
+    """Options for all lowering inside a `with` statement. `docs/lowering.md` lists the keys.
+
+    `opt_level` is accepted so that scripts port unchanged: every pass always runs.
+    """
 
     def __init__(
-        self, config: Mapping[str, Any] | None = None, instruments: Sequence[Instrument] = ()
+        self,
+        config: Mapping[str, Any] | None = None,
+        instruments: Sequence[Instrument] = (),
+        *,
+        opt_level: int = 2,
     ) -> None:
-        config = config or {}
+        config = {} if config is None else config
         _check_keys(config, "config", "tir.LowerOpaqueBlock", "tir.add_lower_pass")
         self.instruments = tuple(instruments)
+        if not all(isinstance(each, Instrument) for each in self.instruments):
+            raise ArgumentError("each instrument must be an instance of a subclass of Instrument")
         self.preserved_annotations = _preserved(config.get("tir.LowerOpaqueBlock", {}))
         self.user_passes = _user_passes(config.get("tir.add_lower_pass", ()))
 

@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.errors import ProgramError, ScriptError
 from tilewright.script import forms
 from tilewright.script.evaluator import Evaluator
+from tilewright.script.macros import MacroCall
 from tilewright.script.signature import Signature
 from tilewright.script.source import LocatedError
 from tilewright.script.views import Variable, View
@@ -193,6 +194,8 @@ class _Parser:
                 self._emit(value)
             case Expr():
                 self._emit(Evaluate(value))
+            case MacroCall():
+                self._expand(value)
             case forms.AttrHeader():
                 self._emit(value.around)
             case forms.Declaration("attrs", attrs):
@@ -208,6 +211,12 @@ class _Parser:
                 self._set(name, regions)
             case _:
                 raise ScriptError("this line does nothing; is a `with`, `for` or `name =` missing?")
+
+    def _expand(self, call: MacroCall) -> None:
+        lines, self._lines = self._lines, {}  # the macro's lines belong to another text
+        with call.entered(self._evaluator):
+            self._emit(self._body(call.macro.body))
+        self._lines = lines
 
     def _header(self) -> _Header:
         if self._suite.header is None:

@@ -15,6 +15,7 @@ from tilewright.tir.expr import (
     Select,
     Var,
 )
+from tilewright.tir.index_map import IndexMap
 from tilewright.tir.interpreter import interpret
 from tilewright.tir.regions import block_regions
 from tilewright.tir.specialize import specialize
@@ -39,6 +40,15 @@ from tilewright.tir.stmt import (
 )
 from tilewright.tir.structural import assert_structural_equal, digest, structural_equal
 from tilewright.tir.verify import verify
+from tilewright.tir.visit import (
+    expressions,
+    find_all,
+    rewrite,
+    rewrite_expressions,
+    subexpressions,
+    substitute,
+    walk,
+)
 
 __all__ = [
     "Address",
@@ -59,6 +69,7 @@ __all__ = [
     "For",
     "IRModule",
     "If",
+    "IndexMap",
     "Let",
     "Load",
     "LoopKind",
@@ -74,8 +85,15 @@ __all__ = [
     "assert_structural_equal",
     "block_regions",
     "digest",
+    "expressions",
+    "find_all",
     "interpret",
+    "rewrite",
+    "rewrite_expressions",
     "specialize",
     "structural_equal",
+    "subexpressions",
+    "substitute",
     "verify",
+    "walk",
 ]

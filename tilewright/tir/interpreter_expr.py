@@ -209,6 +209,8 @@ class ExprCompiler:
             case Call("stride", (Address(buffer=buffer), Const(axis))):
                 shape_slot = self.slot(buffer) + 1
                 return lambda frame: int(np.prod(frame[shape_slot][axis + 1 :]))
+            case Call("llvm") if call.text.startswith("llvm.prefetch"):
+                return lambda frame: 0  # only a hint, whose address may lie anywhere
             case Call("llvm") if call.text in _FOLDS:
                 return self._fold(call)
         raise ExecutionError(

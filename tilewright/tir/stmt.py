@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from tilewright.errors import ArgumentError
@@ -23,7 +24,8 @@ class Printable:
 
         return script(self)
 
-    def show(self) -> None:
+    def show(self, style: str | None = None, black_format: bool | None = None) -> None:
+        """Print the script. The options are TVM's, and make no difference."""
         print(self.script())
 
     def __repr__(self) -> str:
@@ -63,6 +65,8 @@ class For(Stmt):
     kind: LoopKind = LoopKind.SERIAL
     annotations: Annotations = field(default_factory=dict)
     thread: str = ""  # such as "threadIdx.x", for THREAD_BINDING
+
+    loop_var = property(attrgetter("var"))  # TVM's name
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -166,6 +170,9 @@ class Block(Stmt):
     reads: tuple[Region, ...] | None = None
     writes: tuple[Region, ...] | None = None
 
+    name_hint = property(attrgetter("name"))  # TVM's names
+    iter_vars = property(attrgetter("axes"))
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class PrimFunc(Printable):
@@ -187,6 +194,9 @@ class PrimFunc(Printable):
         extents = [extent for buffer in self.buffers for extent in buffer.shape]
         found = [extent for extent in extents if isinstance(extent, Var) and extent not in given]
         return tuple(dict.fromkeys(found))
+
+    def with_body(self, body: Stmt) -> PrimFunc:
+        return PrimFunc(self.params, body, self.attrs, self.name)
 
     def with_attr(self, key: str, value: Any) -> PrimFunc:
         return PrimFunc(self.params, self.body, {**self.attrs, key: value}, self.name)

@@ -120,6 +120,12 @@ def expr_rewriter(
     return visit
 
 
+def rewrite_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    """Apply `change` to every expression in and under `stmt`, innermost first."""
+    visit = expr_rewriter(change)
+    return rewrite(stmt, lambda inner: map_expressions(inner, visit))
+
+
 def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
     """Apply `change` to the expressions of `stmt` itself, leaving its children alone."""
     old = expressions(stmt)
