@@ -217,7 +217,7 @@ def test_promote_accumulators_takes_over_the_init():
 
     @T.prim_func
     def after(A: T.Buffer((5, 2)), C: T.Buffer((2,))):
-        R = T.alloc_buffer((2,), scope="local")
+        R = T.alloc_buffer((2,), scope="registers")
         for i in T.unroll(2):
             R[i] = 0.0
         for k in range(5):
