@@ -41,7 +41,7 @@ class Program:
             ),
             *([f"        T.where({where})"] if where else []),
             *([f"        with T.init(): {init}"] if init else []),
-            f"        {body}",
+            *(f"        {line}" for line in body.splitlines()),
         ]
 
     def define(self, shape, value):
@@ -118,6 +118,32 @@ class Program:
         size = min(columns, 2)
         self.reduce((rows, columns // size), [size], f"{x}[vi, vj * {size} + vk]", "max")
 
+    def irregular(self, x, rows, columns):
+        """A stage whose body is more than a store, or whose data decides what it does."""
+        self.tensors.append(name := self.declare((rows, columns)))
+        cell, source, zero = f"{name}[vi, vj]", f"{x}[vi, vj]", self.number(0)
+        position = f"T.Cast('int64', {source}) % {columns}" if self.dtype == "int32" else "0"
+        bodies = [
+            f"t = {source} + {source}\n{cell} = t - {x}[vi, 0]",
+            f"if {source} > {zero}:\n    {cell} = {source}\nelse:\n    {cell} = {zero}",
+            f"{cell} = {x}[vi, {position}]",
+            f"{cell} = {zero}\nfor t in range(vj + 1):\n    {cell} = {cell} + {x}[vi, t]",
+        ]
+        self.block(name, (rows, columns), self.rng.choice(bodies))
+
+    def join(self, x, rows, columns):
+        """Two blocks that each write a part of one tensor."""
+        self.tensors.append(name := self.declare((rows, columns + 2)))
+        self.block(f"{name}_left", (rows, 2), f"{name}[vi, vj] = {x}[vi, 0]")
+        self.block(f"{name}_right", (rows, columns), f"{name}[vi, vj + 2] = {x}[vi, vj]")
+
+    def ordered(self, x, rows, columns):
+        """A reduction whose terms must keep their order."""
+        self.tensors.append(name := self.declare((rows, 1)))
+        cell = f"{name}[vi, vj]"
+        body = f"{cell} = {x}[vi, vk] * T.Cast('{self.dtype}', vl + 1) - {cell}"
+        self.block(name, (rows, 1, columns, 2), body, init=f"{cell} = {x}[vi, 0]")
+
     def update(self, x, rows, columns):
         """Change a tensor in place, perhaps one that earlier stages have read."""
         x = self.rng.choice([x, self.rng.choice(self.tensors)])
@@ -164,24 +190,15 @@ class Program:
         return "\n    ".join([header, *sizes, *declarations, *self.lines]) + "\n"
 
 
-STAGES = [
-    "scale",
-    "scale",
-    "combine",
-    "move",
-    "product",
-    "product",
-    "summary",
-    "stencil",
-    "stencil",
-    "pool",
-    "update",
-]
+STAGES = {
+    "scale": 4, "combine": 2, "move": 2, "product": 4, "summary": 2, "stencil": 4, "pool": 2,
+    "update": 3, "irregular": 2, "join": 1, "ordered": 1,
+}  # fmt: skip
 
 
 def random_program(rng):
     program = Program(rng)
-    for stage in rng.choices(STAGES, k=rng.choice([1, 2, 2, 3])):
+    for stage in rng.choices(list(STAGES), list(STAGES.values()), k=rng.choice([1, 2, 2, 3])):
         newest = program.tensors[-1]
         getattr(program, stage)(newest, *program.shapes[newest])
     return from_source(program.source())

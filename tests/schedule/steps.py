@@ -61,7 +61,7 @@ class Steps:
 
     def operand(self, kind):
         block = self.block()
-        return block, self.pick(range(len(operands(self.sch.get(block), kind))))
+        return block, self.pick(range(len(getattr(self.sch.get(block), f"{kind}s"))))
 
     def scope(self):
         return self.pick(["global", "local", "shared"])
@@ -248,7 +248,7 @@ class Steps:
 
     def try_transform_layout(self):
         block, index = self.operand(kind := self.pick(["read", "write"]))
-        rank = len(operands(self.sch.get(block), kind)[index].shape)
+        rank = len(getattr(self.sch.get(block), f"{kind}s")[index].extents)
         self.sch.transform_layout(block, (kind, index), self.index_map(rank), self.pick([None, 7]))
 
     def try_transform_block_layout(self):

@@ -112,18 +112,12 @@ def moved_under(
 
     `target` allocates the buffers in `allocating`. Others are allocated further out if need be.
     """
-    name = stage.block.name
     body = target.child(target.node.body)
     buffers, stmts = unpack(body.node)
-    if target.encloses(stage.site):
-        old = position(stmts, stage.site)
-        stmts[old] = stage.site.rebuilt(stage.site.path.index(stmts[old]), NOTHING)
     func = body.replaced(pack(buffers, [*stmts[:place], _PLACE, *stmts[place:]]))
-    if not target.encloses(stage.site):
-        func = find_block(func, name).replaced(NOTHING)
-    func = without_allocations(func, allocating)
     left_behind = stranded(stage, stage.site.common_depth(target), allocating)
-    func = hoisted(func, left_behind)
+    func = hoisted(without_allocations(func, allocating), left_behind)
+    func = find_block(func, stage.block.name).replaced(NOTHING)
     return settled(find_block(func, _PLACE.name).replaced(nest, allocating), left_behind)
 
 

@@ -143,11 +143,11 @@ def over(nest: Footprint, block: Block, unit_loops: bool) -> Stmt:
     return serial({names[var]: extent for var, extent in nest.loops.items()}, block)
 
 
-def spatial_block(name: str, shape: Sequence[Expr], body: Callable[[list[Var]], Stmt]) -> Block:
-    """A block with one axis for each extent, for `over` to bind."""
-    axes = [Var(f"v{place}") for place in range(len(shape))]
-    pairs = zip(axes, shape, strict=True)
-    return Block(name, tuple(Axis(v, n, AxisKind.SPATIAL, v) for v, n in pairs), body(axes))
+def block_over(name: str, axes: Mapping[Var, Expr], body: Stmt) -> Block:
+    """A block that runs `body`, with a new spatial axis for each of `axes`, for `over` to bind."""
+    fresh = {var: Var(f"v{place}") for place, var in enumerate(axes)}
+    declared = (Axis(fresh[var], n, AxisKind.SPATIAL, fresh[var]) for var, n in axes.items())
+    return Block(name, tuple(declared), substitute(body, fresh))
 
 
 def whole(shape: Sequence[Expr], conditions: Iterable[Expr] = ()) -> Footprint:
@@ -157,7 +157,8 @@ def whole(shape: Sequence[Expr], conditions: Iterable[Expr] = ()) -> Footprint:
 
 
 def copy_block(name: str, source: Buffer, target: Buffer) -> Block:
-    return spatial_block(name, source.shape, lambda cell: Store(target, (*cell,), source[cell]))
+    cell = {Var("v"): extent for extent in source.shape}
+    return block_over(name, cell, Store(target, (*cell,), source[list(cell)]))
 
 
 def reach(index: Expr | None, access: Access, analyzer: Analyzer) -> Span | None:

@@ -1,6 +1,7 @@
 """`Schedule`: a function, and the steps that have been taken on it."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from tilewright.schedule.handles import BlockRV, LoopRV
@@ -25,7 +26,8 @@ from tilewright.schedule.primitives import (
 from tilewright.schedule.state import Decide, State
 from tilewright.tir.expr import Expr
 from tilewright.tir.index_map import IndexMap
-from tilewright.tir.stmt import IRModule, PrimFunc
+from tilewright.tir.regions import block_regions
+from tilewright.tir.stmt import Block, IRModule, PrimFunc
 
 
 class Schedule(State):
@@ -60,12 +62,25 @@ class Schedule(State):
         return {at: list(maps) for (name, at), maps in self.layouts.items() if name == self.working}
 
     def get(self, handle: BlockRV | LoopRV | Expr) -> Any:
-        """The block or loop that a handle names now, or the value that a sampler chose."""
+        """The block or loop that a handle names now, or the value that a sampler chose.
+
+        A block's `reads` and `writes` are filled in, in the order that buffer indices count.
+        """
         if not isinstance(handle, BlockRV | LoopRV):
             return self.value(handle)
         view = copy.copy(self)
         view.working = self.targets.get(handle, (self.working,))[0]
-        return view.block_or_loop(handle).node
+        node = view.block_or_loop(handle).node
+        if not isinstance(node, Block):
+            return node
+        inferred = block_regions(replace(node, reads=None, writes=None))
+        listed = []
+        for kind, found, declared in zip(
+            ("read", "write"), inferred, block_regions(node), strict=True
+        ):
+            regions = {region.buffer: region for region in (*found, *declared)}
+            listed.append(tuple(regions[buffer] for buffer in lookup.operands(node, kind)))
+        return replace(node, reads=listed[0], writes=listed[1])
 
     def seed(self, seed: int) -> None:
         """Restart the samplers' random numbers."""

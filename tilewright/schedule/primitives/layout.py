@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.errors import ArgumentError, ProgramError
 from tilewright.schedule.handles import BlockRV
-from tilewright.schedule.nests import over, spatial_block
+from tilewright.schedule.nests import block_over, over
 from tilewright.schedule.primitives.lookup import BufferRef, operand, operand_place
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import Site, find_allocation, pack, unpack, unused_name
@@ -136,9 +136,8 @@ def _with_padding_filled(
     if not is_data:
         return func
     name = unused_name(func, f"{buffer.name}_padding")
-    filler = cast(value, buffer.dtype)
-    fill = spatial_block(name, buffer.shape, lambda cell: Store(buffer, (*cell,), filler))
     loops = dict(zip(back.inputs, buffer.shape, strict=True))
+    fill = block_over(name, loops, Store(buffer, back.inputs, cast(value, buffer.dtype)))
     nest = over(Footprint(loops, back.inputs, (negate(all_of(is_data)),)), fill, unit_loops=True)
     top = Site[Stmt](func, (func.body,))
     top = top.child(top.node.body) if isinstance(top.node, Block) else top

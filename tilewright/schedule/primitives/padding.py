@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.moves import preceded, require_own_loop
-from tilewright.schedule.nests import duplicate, over, serial, spatial_block, whole
+from tilewright.schedule.nests import block_over, duplicate, over, serial, whole
 from tilewright.schedule.primitives.inline import only_store
 from tilewright.schedule.primitives.reduction import identity
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import namer, unused_name
-from tilewright.schedule.stages import as_stage, may_stop, other_user, unbound
+from tilewright.schedule.stages import Stage, as_stage, may_stop, other_user, unbound
 from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.dependence import accumulation, self_contained
@@ -30,8 +30,8 @@ from tilewright.tir.expr import (
 )
 from tilewright.tir.footprint import extents_of, footprint
 from tilewright.tir.intrinsics import all_of, ceildiv
-from tilewright.tir.stmt import Block, Stmt, Store, seq
-from tilewright.tir.visit import expr_rewriter, rewrite, subexpressions, substitute
+from tilewright.tir.stmt import AxisKind, Stmt, Store, seq
+from tilewright.tir.visit import expr_rewriter, subexpressions, substitute
 
 
 @primitive
@@ -96,9 +96,8 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
     terms of a reduction, those terms are masked.
     """
     stage = as_stage(sch.block(block))
-    old, store, top = stage.block, stage.block.body, stage.site.own_nest()
-    multiples = [sch.integer(multiple, "a multiple", least=1) for multiple in padding]
-    if len(multiples) != len(old.axes):
+    old, top = stage.block, stage.site.own_nest()
+    if len(padding) != len(old.axes):
         raise Refusal(
             "{block} has {count} axes",
             hint="give one multiple for each",
@@ -107,85 +106,88 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
         )
     analyzer, name = top.analyzer(), namer(sch.func)
     real = {axis.var: axis.extent for axis in old.axes}
-    padded = {
-        axis.var: analyzer.simplify(ceildiv(axis.extent, multiple) * multiple)
-        for axis, multiple in zip(old.axes, multiples, strict=True)
-    }
+    padded = {}
+    for axis, given in zip(old.axes, padding, strict=True):
+        multiple = sch.integer(given, "a multiple", least=1)
+        padded[axis.var] = analyzer.simplify(ceildiv(axis.extent, multiple) * multiple)
     if not (grown := {var for var in real if not analyzer.equal(real[var], padded[var])}):
         return
+    store = _plain_store(stage)
+    output = store.buffer[store.indices]
+    spatial = [axis.var for axis in old.axes if axis.kind is AxisKind.SPATIAL]
+
+    stand_ins: dict[Expr, Load] = {}
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+    for cell in dict.fromkeys(a.buffer[a.indices or ()] for a in accesses(unbound(old))):
+        used = [part for part in subexpressions(cell) if isinstance(part, Var) and part in real]
+        axes = list(dict.fromkeys([*used, *spatial] if cell is output else used))
+        if grown.isdisjoint(axes):
+            continue
+        buffer = Buffer(name(f"{cell.buffer.name}_pad"), [padded[v] for v in axes], cell.dtype)
+        stand_ins[cell] = buffer[axes]
+        if cell is output:
+            sizes, copy = real, Store(cell.buffer, cell.indices, buffer[axes])
+        else:
+            is_real = all_of(var < real[var] for var in axes if var in grown)
+            sizes, copy = (
+                padded,
+                Store(buffer, (*axes,), select(is_real, cell, Const(0, cell.dtype))),
+            )
+        shape = {var: sizes[var] for var in axes}
+        reached = analyzer.undecided(real[var] > 0 for var in real if var not in shape)
+        nest = over(
+            whole(list(shape.values()), reached), block_over(buffer.name, shape, copy), True
+        )
+        (after if cell is output else before).append(nest)
+
+    extra = [axis.var for axis in stage.ordered_axes if axis.var in grown]
     step = accumulation(store)
-    found = accesses(unbound(old))
+    if step and not all(step[0] == "+" and _vanishes(step[1], var) for var in extra):
+        term = select(all_of(v < real[v] for v in extra), step[1], identity(step[0], output.dtype))
+        store = replace(store, value=binary(step[0], output, term))
+    change = expr_rewriter(lambda expr: stand_ins.get(expr, expr))
+
+    def with_stand_ins(stmt: Stmt) -> Stmt:
+        assert isinstance(stmt, Store)
+        target = stand_ins.get(output, output)
+        return Store(target.buffer, target.indices, change(stmt.value))
+
+    new = replace(
+        old,
+        axes=tuple(replace(axis, extent=padded[axis.var]) for axis in old.axes),
+        init=old.init and with_stand_ins(old.init),
+        body=with_stand_ins(store),
+        reads=None,
+        writes=None,
+    )
+    nest = over(whole(list(padded.values())), new, unit_loops=True)
+    buffers = [cell.buffer for cell in stand_ins.values()]
+    sch.commit(top.replaced(seq([*before, nest, *after]), allocating=buffers), stage.outputs)
+
+
+def _plain_store(stage: Stage) -> Store:
+    """The block's store, if running it on extra points that read zeros can do no harm."""
+    block, store = stage.block, stage.block.body
+    found = accesses(unbound(block))
     if not (
         isinstance(store, Store)
+        and isinstance(block.init, Store | None)
+        and stage.outputs == [store.buffer]
         and stage.repeatable
         and stage.is_plain_nest()
-        and (step or not stage.ordered_axes)
-        and not may_stop(old)
-        and all(
-            a.indices is not None
-            and not a.conditions
-            and not a.loops
-            and not (a.zeros and not a.writes)
-            for a in found
-        )
+        and (accumulation(store) or not stage.ordered_axes)
+        and not may_stop(block)
+        and all(access.indices is not None and not access.conditions for access in found)
+        and all(access.writes for access in found if access.zeros)
         and all(a.indices == store.indices for a in found if a.buffer is store.buffer)
-        and len(stage.outputs) == 1
     ):
         raise Refusal(
             "{block} is not one unconditional store or accumulation in loops of its own",
             hint="pad the block before scheduling it",
-            block=old,
+            block=block,
         )
-    stand_ins: dict[Expr, Load] = {}
-    before: list[Stmt] = []
-    after: list[Stmt] = []
-
-    def stand_in(cell: Load) -> None:
-        axes = list(
-            dict.fromkeys(v for v in subexpressions(cell) if isinstance(v, Var) and v in real)
-        )
-        buffer = Buffer(name(f"{cell.buffer.name}_pad"), [padded[v] for v in axes], cell.dtype)
-        stand_ins[cell] = buffer[axes]
-        is_real = all_of(var < real[var] for var in axes if var in grown)
-        if cell.buffer is store.buffer:
-            sizes, copy = [real[v] for v in axes], Store(cell.buffer, cell.indices, buffer[axes])
-        else:
-            sizes, copy = (
-                list(buffer.shape),
-                Store(buffer, (*axes,), select(is_real, cell, Const(0, cell.dtype))),
-            )
-        made = spatial_block(
-            buffer.name, sizes, lambda at: substitute(copy, dict(zip(axes, at, strict=True)))
-        )
-        reached = analyzer.undecided(real[var] > 0 for var in real if var not in set(axes))
-        (after if cell.buffer is store.buffer else before).append(
-            over(whole(sizes, reached), made, True)
-        )
-
-    for cell in dict.fromkeys(access.buffer[access.indices or ()] for access in found):
-        if cell.vars & grown:
-            stand_in(cell)
-    extra = [axis.var for axis in stage.ordered_axes if axis.var in grown]
-    if step and not all(step[0] == "+" and _vanishes(step[1], var) for var in extra):
-        is_real = all_of(var < real[var] for var in extra)
-        term = select(is_real, step[1], identity(step[0], store.buffer.dtype))
-        old = replace(
-            old, body=replace(store, value=binary(step[0], store.buffer[store.indices], term))
-        )
-    change = expr_rewriter(lambda expr: stand_ins.get(expr, expr))
-
-    def use_stand_ins(stmt: Stmt) -> Stmt:
-        if not isinstance(stmt, Store):
-            return stmt
-        target = stand_ins.get(cell := stmt.buffer[stmt.indices], cell)
-        return Store(target.buffer, target.indices, change(stmt.value))
-
-    axes = tuple(replace(axis, extent=padded[axis.var]) for axis in old.axes)
-    new = rewrite(replace(old, axes=axes, reads=None, writes=None), use_stand_ins)
-    assert isinstance(new, Block)
-    nest = over(whole(list(padded.values())), new, unit_loops=True)
-    buffers = [cell.buffer for cell in stand_ins.values()]
-    sch.commit(top.replaced(seq([*before, nest, *after]), allocating=buffers), stage.outputs)
+    return store
 
 
 def _vanishes(term: Expr, axis: Var) -> bool:

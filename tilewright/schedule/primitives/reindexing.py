@@ -1,7 +1,6 @@
 """Caches that are indexed by a block's axes rather than like the buffer that they stand for."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.schedule.copies import (
@@ -12,7 +11,7 @@ from tilewright.schedule.copies import (
     with_write_cache,
 )
 from tilewright.schedule.handles import BlockRV
-from tilewright.schedule.nests import over, spatial_block, whole
+from tilewright.schedule.nests import block_over, over, whole
 from tilewright.schedule.primitives.layout import IndexMapLike, require_one_to_one, resolve_map
 from tilewright.schedule.primitives.lookup import BufferRef, operand, operand_place
 from tilewright.schedule.refusal import Refusal
@@ -27,14 +26,13 @@ from tilewright.tir.expr import DIVISIONS, Binary, Buffer, Const, Expr, Load, Va
 from tilewright.tir.facts import is_index
 from tilewright.tir.index_map import IndexMap
 from tilewright.tir.solve import is_one_to_one
-from tilewright.tir.stmt import Axis, Block, Stmt, Store, seq
+from tilewright.tir.stmt import Axis, Block, Store, seq
 from tilewright.tir.visit import (
     expr_rewriter,
     map_expressions,
     redirect,
     rewrite,
     subexpressions,
-    substitute,
 )
 
 
@@ -101,13 +99,12 @@ def _stage_by_axes(
             buffer=buffer,
         )
 
-    def transfer(point: list[Var]) -> Stmt:
-        old = buffer[[substitute(at, dict(zip(variables, point, strict=True))) for at in cell]]
-        new = cache[layout.map_indices(point)]
-        target, source = (new, old) if kind == "read" else (old, new)
-        return Store(target.buffer, target.indices, source)
-
-    copy = over(points, spatial_block(name, probe.shape, transfer), unit_loops=True)
+    old, new = buffer[cell], cache[layout.map_indices(variables)]
+    target, source = (new, old) if kind == "read" else (old, new)
+    transfer = Store(target.buffer, target.indices, source)
+    copy = over(
+        points, block_over(name, {a.var: a.extent for a in axes}, transfer), unit_loops=True
+    )
     if kind == "read":
         func = top.replaced(seq([copy, changed]), allocating=[cache])
     else:
@@ -223,7 +220,10 @@ def cache_index(
                 name(f"index_{len(tables)}"), map(extents.__getitem__, used), INDEX, storage_scope
             )
             tables[index] = table[used]
-            nests.append(_tabulated(index, used, table))
+            fill = block_over(
+                table.name, {var: extents[var] for var in used}, Store(table, (*used,), index)
+            )
+            nests.append(over(whole(table.shape), fill, unit_loops=True))
 
     def look_up(expr: Expr) -> Expr:
         if isinstance(expr, Load) and expr.buffer in stage.inputs:
@@ -245,10 +245,3 @@ def _cannot_fail(index: Expr) -> bool:
         or (isinstance(part, Binary) and (part.op not in DIVISIONS or by_constant(part, part.op)))
         for part in subexpressions(index)
     )
-
-
-def _tabulated(index: Expr, axes: Sequence[Var], table: Buffer) -> Stmt:
-    def store(cell: list[Var]) -> Stmt:
-        return Store(table, (*cell,), substitute(index, dict(zip(axes, cell, strict=True))))
-
-    return over(whole(table.shape), spatial_block(table.name, table.shape, store), True)
