@@ -3,6 +3,7 @@
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,15 +13,19 @@ from tilewright.errors import ArgumentError
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.module_file import replacing
 
-_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_UNITS = {1: "s sec secs second seconds", 60: "m min mins minute minutes", 3600: "h hr hour hours"}
+_SECONDS = {"": 1} | {unit: seconds for seconds, units in _UNITS.items() for unit in units.split()}
+_AMOUNT = r"(\d+\.\d*|\.?\d+)\s*"
 
 
 def parse_budget(text: str) -> float:
-    """`90`, `90s`, `2m` or `1.5h`, in seconds."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", text.lower())
-    if not match or match[2] not in _SECONDS:
+    """`90`, `90s`, `2m`, `1.5h` or `1m30s`, in seconds."""
+    written = text.strip().lower()
+    parts = re.findall(rf"{_AMOUNT}([a-z]*)", written)
+    well_formed = re.fullmatch(rf"{_AMOUNT}|({_AMOUNT}[a-z]+\s*)+", written)
+    if not well_formed or not all(unit in _SECONDS for _, unit in parts):
         raise ArgumentError(f"cannot read the budget {text!r}; write it like 90s, 2m or 1h")
-    return float(match[1]) * _SECONDS[match[2]]
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
 
 
 def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
@@ -28,7 +33,7 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for text in texts or ():
         name, _, written = text.rpartition("=")
-        extents = re.split(r"\s*[xX,\u00d7]\s*|\s+", written.strip(" ()[],"))
+        extents = re.split(r"\s*[xX*,\u00d7]\s*|\s+", written.strip(" ()[],"))
         if not name.strip() or not (extents == [""] or all(map(str.isdecimal, extents))):
             raise ArgumentError(f"cannot read the shape {text!r}; write it like ids=1x128")
         shape = tuple(int(extent) for extent in extents if extent)
@@ -43,7 +48,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
             return dict(archive)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise ArgumentError(f"{path} is not a file from numpy.savez: {error}") from error
 
 
@@ -57,5 +62,5 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def check_writable(path: Path | None) -> None:
     """Refuse an output that cannot be written now, rather than after minutes of work."""
-    if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+    if path and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
         raise ArgumentError(f"cannot write {path}: it is a folder, or is not in a writable one")

@@ -3,9 +3,9 @@
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -13,21 +13,21 @@ from tilewright.driver.finals import MAX_CHALLENGERS, Finals
 from tilewright.driver.workload import Shapes, Source, Workload, load_workload
 from tilewright.errors import ArgumentError
 from tilewright.rpc import Device, private_device
-from tilewright.rpc.messages import Failed
 from tilewright.runtime.threads import thread_count
 from tilewright.schedule import Schedule
 from tilewright.tir import IRModule, PrimFunc, Var, verify
-from tilewright.tuner.candidates import start_builder
+from tilewright.tuner.builders import Builders
 from tilewright.tuner.database import Database
 from tilewright.tuner.progress import live_progress
 from tilewright.tuner.selection import select
-from tilewright.tuner.session import Session
+from tilewright.tuner.session import Session, TaskProgress
 from tilewright.tuner.stages import Context
 from tilewright.tuner.task import Kernel, Task
 
 DEFAULT_BUDGET = 120
 FINALS_SHARE = 0.2  # of the budget, at most
 PROFILE_SHARE = 0.04
+CLOSING_SHARE, MAX_CLOSING_SECONDS = 0.05, 0.5  # for stopping the processes
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,10 @@ def tune(
     started = time.monotonic()
     with ExitStack() as stack:
         records = stack.enter_context(Database(database, create=True))
+        builders = stack.enter_context(Builders(thread_count()))
         device = stack.enter_context(private_device())
         threads = thread_count(device.description.threads if threads is None else threads)
-        run = _Run(device, stack.enter_context(_builders()), records, started, budget, progress)
+        run = _Run(device, builders, records, started, budget, progress)
         if isinstance(model, PrimFunc | IRModule):
             return run.tune_function(_function_task(model, shapes, typical or {}, device, threads))
         return run.tune_model(
@@ -118,42 +119,39 @@ def _function_task(
     variables = {v.name: v for v in (*func.params, *func.sizes) if isinstance(v, Var)}
     if unknown := [name for name in typical if name not in variables]:
         raise ArgumentError(f"{func.name} has no size {unknown[0]!r}, only {list(variables)}")
+    if wrong := [name for name, value in typical.items() if not isinstance(value, int)]:
+        raise ArgumentError(f"the typical value of {wrong[0]!r} must be a whole number")
     sizes = {variables[name]: value for name, value in typical.items()}
     return Task(
         func.name, [Kernel("direct", func, Context(device.description.target, threads, sizes))]
     )
 
 
-@contextmanager
-def _builders() -> Iterator[Executor]:
-    from loky import ProcessPoolExecutor
-
-    pool = ProcessPoolExecutor(
-        thread_count(), initializer=start_builder, env={"OPENBLAS_NUM_THREADS": "1"}
-    )
-    try:
-        yield pool
-    finally:
-        pool.shutdown(kill_workers=True)
-
-
 @dataclass
 class _Run:
     device: Device
-    builders: Executor
+    builders: Builders
     database: Database
     started: float
     budget: float
     progress: bool
 
-    def _search(self, tasks: list[Task], reserve: float, cold_bytes: int = 0) -> Session:
+    @property
+    def _deadline(self) -> float:
+        return self.started + self.budget - min(self.budget * CLOSING_SHARE, MAX_CLOSING_SECONDS)
+
+    def _search(self, tasks: list[Task], reserve: float, cold_bytes: int = 0) -> list[TaskProgress]:
         session = Session(tasks, self.device, self.builders, self.database, cold_bytes)
         with live_progress(session.tasks, self.started, self.budget, self.progress) as refresh:
-            session.run(self.started + self.budget - reserve, refresh)
-        return session
+            session.run(self._deadline - reserve, refresh)
+        return session.tasks
 
     def tune_function(self, task: Task) -> Schedule:
-        self._search([task], reserve=0)
+        tasks = self._search([task], reserve=0)
+        if finalists := tasks[0].finalists(1):
+            self.database.crown(finalists[0])
+        else:
+            warnings.warn("\n".join(_problems(tasks)), stacklevel=3)
         return select(task, self.database).schedule
 
     def tune_model(self, workload: Workload) -> TuningResult:
@@ -161,26 +159,23 @@ class _Run:
         each, profiling = finals.build_seconds * 1.3, self.budget * PROFILE_SHARE
         challengers = int((self.budget * FINALS_SHARE - profiling) / each) - 1
         challengers = max(1, min(challengers, MAX_CHALLENGERS))
-        reserve = (challengers + 1) * each + profiling + 1
-        tasks = self._search(workload.tasks, reserve, finals.weight_bytes).tasks
-        deadline = min(self.started + self.budget - 0.5, time.monotonic() + reserve)
-        outcome = finals.run(tasks, self.database, challengers, deadline)
-        problems = [
-            f"{each.task.name}: {count} failed ({cause})"
-            for each in tasks
-            for cause, count in each.failures.items()
-        ]
-        problems += [
-            f"{each.task.name} keeps its default schedule"
-            for each in tasks
-            if math.isinf(each.best_seconds)
-        ]
-        untuned = tuned = None
-        if isinstance(outcome, Failed):
-            problems.append(
-                f"the model failed on made-up inputs, so the defaults stay: {outcome.message}"
-            )
-        else:
-            untuned, tuned = (seconds * 1e3 for seconds in outcome)
-        trials, seconds = sum(each.trials for each in tasks), time.monotonic() - self.started
-        return TuningResult(len(tasks), trials, seconds, untuned, tuned, tuple(problems))
+        # Without a search there would be no finalists, so it gets half of what is left at least.
+        reserve = min((challengers + 1) * each + profiling, (self._deadline - time.monotonic()) / 2)
+        tasks = self._search(workload.tasks, max(reserve, 0), finals.weight_bytes)
+        deadline = min(self._deadline, time.monotonic() + reserve)
+        verdict = finals.run(tasks, self.database, challengers, deadline)
+        return TuningResult(
+            kernels=len(tasks),
+            trials=sum(each.trials for each in tasks),
+            seconds=time.monotonic() - self.started,
+            untuned_ms=verdict.untuned and verdict.untuned * 1e3,
+            tuned_ms=verdict.tuned and verdict.tuned * 1e3,
+            problems=(*_problems(tasks), *verdict.problems),
+        )
+
+
+def _problems(tasks: list[TaskProgress]) -> list[str]:
+    problems = [line for each in tasks for line in each.problems()]
+    if unreached := sum(not each.trials and not each.failures for each in tasks):
+        problems.append(f"time ran out before {unreached} of {len(tasks)} kernels were measured")
+    return problems

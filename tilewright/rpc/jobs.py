@@ -22,7 +22,8 @@ KEPT_BYTES = 2 << 30  # of uploaded arrays, besides those of the running job
 MAX_COLD_BYTES = 128 << 20  # more than any cache that one core reaches
 TIMING_SECONDS = 0.008
 MIN_CALLS, MAX_CALLS = 5, 200
-MIN_ROUNDS = 5
+MIN_ROUNDS = 3
+MIN_MODEL_RUNS = 1 + 3 * MIN_ROUNDS  # of each model that is profiled
 
 
 class Runner:
@@ -102,14 +103,15 @@ class Runner:
         return result
 
     def _profile(self, job: ProfileModels) -> Reply:
+        deadline = time.perf_counter() + job.seconds
         inputs = {name: self._array(stored) for name, stored in job.inputs.items()}
         models = [
             Model(m.manifest, m.code, self._array(m.weights), job.threads) for m in job.models
         ]
         reference = models[0].run(inputs).values()
-        right = [m for m in models if all(map(agree, m.run(inputs).values(), reference))]
+        right = models[:1]
+        right += [m for m in models[1:] if all(map(agree, m.run(inputs).values(), reference))]
         runs: dict[Model, list[list[float]]] = {model: [] for model in right}
-        deadline = time.perf_counter() + job.seconds
         while len(runs[right[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:
             for model in right:
                 model.run(inputs)  # so that the caches hold what they would in a service

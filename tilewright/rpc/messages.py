@@ -58,7 +58,7 @@ class ModelParts(_Message, frozen=True):
 class ProfileModels(_Message, frozen=True):
     """Run builds of one model in turn, check that they agree with the first, and time each step."""
 
-    models: tuple[ModelParts, ...]
+    models: Annotated[tuple[ModelParts, ...], msgspec.Meta(min_length=1)]
     inputs: dict[str, Stored]
     threads: int
     seconds: float

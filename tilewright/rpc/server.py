@@ -59,6 +59,7 @@ class Worker:
         self._jobs = 0
         self._process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", "from tilewright.rpc.worker import main; main()"),
+            str(os.getpid()),
             stdin=PIPE,
             stdout=PIPE,
             env={
@@ -67,6 +68,7 @@ class Worker:
                 "OPENBLAS_NUM_THREADS": "1",
             },
             limit=1 << 24,
+            process_group=0,  # out of reach of Ctrl-C, even while it starts
         )
         greeting = encode(Request(Describe(), STARTUP_SECONDS))
         await asyncio.wait_for(self._exchange(greeting), STARTUP_SECONDS)

@@ -4,6 +4,7 @@ It reads requests on standard input and writes replies on standard output, each 
 """
 
 import os
+import resource
 import signal
 import struct
 import sys
@@ -17,21 +18,21 @@ from tilewright.rpc.messages import Failed, decode_request, encode
 LENGTH = struct.Struct("<Q")
 
 
-def exit_with_parent() -> None:
-    """End this process when its parent ends, even while a kernel is stuck in a loop."""
-    parent = os.getppid()
+def exit_with_parent(parent: int) -> None:
+    """End this process when `parent` ends, even while a kernel is stuck in a loop."""
 
     def watch() -> None:
         while os.getppid() == parent:
-            time.sleep(0.5)
+            time.sleep(0.25)
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash here is no surprise
     threading.Thread(target=watch, daemon=True).start()
 
 
 def main() -> None:
-    exit_with_parent()
+    exit_with_parent(int(sys.argv[1]))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a kernel prints must not land among the replies
     runner = Runner()

@@ -3,6 +3,7 @@
 import os
 import secrets
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,9 +73,8 @@ def write_module(
     }
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in members.items():
-            archive.writestr(
-                zipfile.ZipInfo(name), data
-            )  # undated, so equal models give equal files
+            undated = zipfile.ZipInfo(name)  # so that equal models give equal files
+            archive.writestr(undated, data)
 
 
 def is_module(path: str | os.PathLike[str]) -> bool:
@@ -97,6 +97,7 @@ def read_module(path: str | os.PathLike[str]) -> tuple[Manifest, bytes, Array]:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
     except (
         zipfile.BadZipFile,
+        zlib.error,
         msgspec.DecodeError,
         KeyError,
         EOFError,

@@ -1,4 +1,4 @@
-"""Making candidates. These functions run in worker processes, since LLVM has one global lock."""
+"""Making and compiling candidates. These functions run in the builders' processes."""
 
 import gc
 import json
@@ -9,7 +9,6 @@ from typing import Any
 
 from tilewright.build import BuiltModule
 from tilewright.lower import lower_func
-from tilewright.rpc.worker import exit_with_parent
 from tilewright.runtime.abi import Signature
 from tilewright.schedule import Schedule
 from tilewright.tir.index_map import IndexMap
@@ -41,7 +40,6 @@ class Binary:
 
 
 def start_builder() -> None:
-    exit_with_parent()
     gc.set_threshold(100_000)  # passes make short-lived nodes, which counting references frees
 
 
@@ -67,6 +65,11 @@ def derive(kernel: Kernel, parent: Sequence[Any], changes: Sequence[int], seed: 
 
     sch = generate(kernel.func, kernel.context, decide)
     return Candidate(decisions, sch.trace.as_json(), features(sch.func, kernel.context))
+
+
+def recall(kernel: Kernel, decisions: list[Any], trace: TraceJSON) -> Candidate:
+    """The candidate that an earlier run recorded."""
+    return Candidate(decisions, trace, features(kernel.replay(trace).func, kernel.context))
 
 
 def compile_candidate(kernel: Kernel, trace: TraceJSON) -> Binary:

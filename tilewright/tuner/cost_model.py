@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import xgboost
+
+if TYPE_CHECKING:
+    import xgboost
 
 MIN_SAMPLES = 24
 RETRAIN_GROWTH = 1.2
@@ -40,9 +43,11 @@ class CostModel:
             self._booster, self._trained_on = self._train(), count
         if self._booster is None or not rows:
             return [0.0] * len(rows)
-        return list(map(float, self._booster.predict(xgboost.DMatrix(np.array(rows), nthread=1))))
+        return list(map(float, self._booster.inplace_predict(np.array(rows))))
 
-    def _train(self) -> xgboost.Booster:
+    def _train(self) -> "xgboost.Booster":
+        import xgboost  # slow to import, and neither compiling nor a very short run needs it
+
         rows, labels, groups = [], [], []
         for group, samples in enumerate(self._samples.values()):
             fastest = max(speed for _, speed in samples) or 1

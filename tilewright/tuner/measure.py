@@ -12,12 +12,14 @@ from tilewright.rpc.messages import Failed, Measured, Output, Outputs, Reply, Ru
 from tilewright.runtime.arrays import Array, sample_array
 from tilewright.schedule import Schedule
 from tilewright.tir import Buffer, Var
+from tilewright.tuner.builders import OutOfTime
 from tilewright.tuner.candidates import Binary, compile_schedule
 from tilewright.tuner.stages import stages_of
 from tilewright.tuner.task import Kernel, packed
 
 HOPELESS = 1.5  # times the best so far
-MIN_TIMEOUT_SECONDS = 5
+MIN_TIMEOUT_SECONDS = 3
+GRACE_SECONDS = 0.5  # past the deadline, for a job under way: stopping it costs a new worker
 REFERENCE_TIMEOUT_SECONDS = 120
 MAX_SCALAR_CYCLES = 3e8  # past this, a reference with no vectors would eat the budget
 KEPT_LAYOUTS = 6
@@ -34,8 +36,8 @@ class Bench:
         self._expected: dict[int, Upload] = {}
         self._timeout: float = REFERENCE_TIMEOUT_SECONDS
 
-    def run_reference(self) -> Failed | None:
-        """Make the inputs, and run the unscheduled kernel on them."""
+    def run_reference(self, binary: Binary, deadline: float) -> Failed | None:
+        """Make the inputs, and run on them what `compile_reference` gave."""
         kernel, rng = self.kernel, np.random.default_rng(0)
         for place, param in enumerate(kernel.func.params):
             if isinstance(param, Buffer):
@@ -43,9 +45,8 @@ class Bench:
                 given = kernel.constants.get(place)
                 array = given().reshape(shape) if given else sample_array(rng, shape, param.dtype)
                 self._inputs[place], self._uploads[place] = array, self.device.offer(array)
-        binary = compile_schedule(kernel, _reference_schedule(kernel))
         started = time.monotonic()
-        reply = self._run(binary, None)
+        reply = self._run(binary, None, deadline)
         self._timeout = max(MIN_TIMEOUT_SECONDS, 10 * (time.monotonic() - started))
         if not isinstance(reply, Outputs):
             return reply if isinstance(reply, Failed) else Failed("error", "it writes nothing")
@@ -59,12 +60,12 @@ class Bench:
             )
         return None
 
-    def measure(self, binary: Binary, best: float | None) -> Measured | Failed:
-        reply = self._run(binary, best and best * HOPELESS)
+    def measure(self, binary: Binary, best: float | None, deadline: float) -> Measured | Failed:
+        reply = self._run(binary, best and best * HOPELESS, deadline)
         assert isinstance(reply, Measured | Failed)
         return reply
 
-    def _run(self, binary: Binary, hopeless: float | None) -> Reply:
+    def _run(self, binary: Binary, hopeless: float | None, deadline: float) -> Reply:
         context = self.kernel.context
         arguments: list[Stored | Output | int] = []
         for place, param in enumerate(self.kernel.func.params):
@@ -88,7 +89,13 @@ class Bench:
             self.cold_bytes,
             hopeless,
         )
-        return self.device.run(job, self._timeout)
+        if (left := deadline - time.monotonic()) <= 0:
+            raise OutOfTime
+        timeout = min(self._timeout, left + GRACE_SECONDS)
+        reply = self.device.run(job, timeout)
+        if isinstance(reply, Failed) and reply.cause == "timeout" and timeout < self._timeout:
+            raise OutOfTime
+        return reply
 
     def _laid_out(self, place: int, binary: Binary) -> Upload:
         if not (layouts := binary.layouts.get(place)):
@@ -101,7 +108,7 @@ class Bench:
         return upload
 
 
-def _reference_schedule(kernel: Kernel) -> Schedule:
+def compile_reference(kernel: Kernel) -> Binary:
     """No schedule; for a very long kernel, only its rows moved innermost and vectorized."""
     sch = Schedule(kernel.func)
     for stage in stages_of(kernel.func, kernel.context):
@@ -112,4 +119,4 @@ def _reference_schedule(kernel: Kernel) -> Schedule:
                 loops.sort(key=lambda loop: sch.get(loop).var in drivers)
                 sch.reorder(*loops)
                 sch.vectorize(loops[-1])
-    return sch
+    return compile_schedule(kernel, sch)

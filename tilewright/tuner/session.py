@@ -3,24 +3,26 @@
 import math
 import random
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-from tilewright.errors import Error
 from tilewright.rpc.client import Device
 from tilewright.rpc.messages import Failed, Measured
+from tilewright.tuner.builders import Builders, OutOfTime
 from tilewright.tuner.candidates import Candidate, compile_candidate
 from tilewright.tuner.cost_model import CostModel
 from tilewright.tuner.database import Database, Record
-from tilewright.tuner.measure import Bench
+from tilewright.tuner.measure import Bench, compile_reference
 from tilewright.tuner.search import Search
 from tilewright.tuner.task import Kernel, Task
 
 BATCH = 6
 PATIENCE = 12  # rounds without a gain, after which a kernel is left alone
 GAIN = 0.99
+STARTING_SHARE = 0.3  # of the time; past it, starting on kernels takes turns with searching
 
 
 @dataclass(eq=False)
@@ -29,7 +31,6 @@ class _Arm:
 
     search: Search
     bench: Bench
-    default: Record | None = None
     started: bool = False
     seconds_spent: float = 0
     idle_rounds: int = 0
@@ -42,7 +43,7 @@ class TaskProgress:
     task: Task
     arms: list[_Arm]  # the default variant first
     trials: int = 0
-    failures: Counter[str] = field(default_factory=Counter)
+    failures: list[Failed] = field(default_factory=list)
 
     @property
     def best_seconds(self) -> float:
@@ -51,7 +52,18 @@ class TaskProgress:
     @property
     def default(self) -> Record | None:
         """The record of the schedule that the task would have without tuning."""
-        return self.arms[0].default
+        return next(iter(self.arms[0].search.records), None)
+
+    def problems(self) -> list[str]:
+        """A line for each cause of failure, with an example."""
+        lines = []
+        for cause in dict.fromkeys(failure.cause for failure in self.failures):
+            messages = [failure.message for failure in self.failures if failure.cause == cause]
+            example = messages[0].partition("\n")[0]
+            lines.append(f"{self.task.name}: {len(messages)} failed ({cause}: {example})")
+        if self.failures and math.isinf(self.best_seconds):
+            lines.append(f"{self.task.name}: no schedule worked, so it keeps the one that it had")
+        return lines
 
     def finalists(self, count: int) -> list[Record]:
         """The fastest records, with the best of each variant that is close put first."""
@@ -68,11 +80,11 @@ class Session:
         self,
         tasks: Sequence[Task],
         device: Device,
-        workers: Executor,
+        builders: Builders,
         database: Database,
         cold_bytes: int = 0,
     ) -> None:
-        self._workers, self._database = workers, database
+        self._builders, self._database = builders, database
         self._model, rng = CostModel(), random.Random(0)
 
         def arms(task: Task) -> list[_Arm]:
@@ -87,41 +99,59 @@ class Session:
     def run(self, deadline: float, report: Callable[[], None] = lambda: None) -> None:
         """Search until `deadline` on the monotonic clock, or until the gains stop."""
         self._deadline = deadline
-        while time.monotonic() < deadline:
-            pairs = [(progress, arm) for progress in self.tasks for arm in progress.arms]
-            pairs = [(progress, arm) for progress, arm in pairs if arm.idle_rounds < PATIENCE]
-            if not pairs:
-                return
-            self._round(*max(pairs, key=lambda pair: _priority(*pair)))
-            report()
+        allowance = (deadline - time.monotonic()) * STARTING_SHARE
+        starting = searching = 0.0
+        everything = [(progress, arm) for progress in self.tasks for arm in progress.arms]
+        with suppress(OutOfTime):
+            while (now := time.monotonic()) < deadline:
+                pairs = [pair for pair in everything if pair[1].idle_rounds < PATIENCE]
+                if not pairs:
+                    break
+                if starting > max(allowance, searching):
+                    pairs = [pair for pair in pairs if pair[1].started] or pairs
+                progress, arm = max(pairs, key=lambda pair: _priority(*pair))
+                if arm.started:
+                    self._search(progress, arm)
+                    searching += time.monotonic() - now
+                else:
+                    self._start(progress, arm)
+                    starting += time.monotonic() - now
+                report()
+        report()
 
-    def _round(self, progress: TaskProgress, arm: _Arm) -> None:
-        search, started, before = arm.search, time.monotonic(), arm.search.best_seconds
-        if not arm.started:
-            arm.started = True
-            if failure := arm.bench.run_reference():
-                progress.failures[f"reference: {failure.message}"] += 1
-                arm.idle_rounds = PATIENCE
-                return
-            self._measure(progress, arm, [search.default()])
-            arm.default = search.records[-1]
+    def _start(self, progress: TaskProgress, arm: _Arm) -> None:
+        """Run the reference, then measure the default and the best of earlier runs."""
+        search, arm.started = arm.search, True
+        calls: list[Callable[[], Any]] = [partial(compile_reference, search.kernel)]
+        reference, default, *recalled = self._builders.run(
+            calls + search.founders(), self._deadline
+        )
+        failure = next((made for made in (reference, default) if isinstance(made, Failed)), None)
+        if failure := failure or arm.bench.run_reference(reference, self._deadline):
+            progress.failures.append(failure)
+            arm.idle_rounds = PATIENCE
             return
-        candidates = search.propose(BATCH, self._model, self._workers)
+        others = [c for c in recalled if isinstance(c, Candidate) and c.key != default.key]
+        self._measure(progress, arm, [default, *others])
+
+    def _search(self, progress: TaskProgress, arm: _Arm) -> None:
+        search, started, before = arm.search, time.monotonic(), arm.search.best_seconds
+        made = self._builders.run(search.breed(BATCH), self._deadline)
+        progress.failures += [child for child in made if isinstance(child, Failed)]
+        children = [child for child in made if isinstance(child, Candidate)]
+        candidates = search.pick(BATCH, children, self._model)
         self._measure(progress, arm, candidates)
         arm.seconds_spent += time.monotonic() - started
         gained = search.best_seconds < before * GAIN
         arm.idle_rounds = 0 if gained else arm.idle_rounds + (1 if candidates else PATIENCE // 3)
 
     def _measure(self, progress: TaskProgress, arm: _Arm, candidates: list[Candidate]) -> None:
-        kernel = arm.search.kernel
-        builds = [self._workers.submit(compile_candidate, kernel, c.trace) for c in candidates]
-        errors = [build.exception() for build in builds]
-        for candidate, build, error in zip(candidates, builds, errors, strict=True):
-            if error and not isinstance(error, Error):
-                raise error
+        kernel, deadline = arm.search.kernel, self._deadline
+        calls = [partial(compile_candidate, kernel, candidate.trace) for candidate in candidates]
+        for candidate, built in zip(candidates, self._builders.run(calls, deadline), strict=True):
             best = progress.best_seconds if math.isfinite(progress.best_seconds) else None
             result = (
-                Failed("build", str(error)) if error else arm.bench.measure(build.result(), best)
+                built if isinstance(built, Failed) else arm.bench.measure(built, best, deadline)
             )
             record = _record(kernel, candidate, result)
             self._database.add(record)
@@ -129,9 +159,7 @@ class Session:
             self._model.learn(kernel.digest, candidate.features, record.seconds)
             progress.trials += 1
             if isinstance(result, Failed):
-                progress.failures[result.cause] += 1
-            if time.monotonic() > self._deadline:
-                return
+                progress.failures.append(result)
 
 
 def _record(kernel: Kernel, candidate: Candidate, result: Measured | Failed) -> Record:

@@ -1,0 +1,160 @@
+"""The command as a user meets it, in a folder whose name has a space and an accent."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import tilewright as tw
+from tests.driver.networks import cnn, dense, transformer
+from tests.graph.models import Net, assert_close, reference
+from tests.helpers import assert_same_ir
+from tilewright.cli import main
+from tilewright.driver.compiling import prepare
+from tilewright.lower import lower_func
+from tilewright.script import from_source
+from tilewright.target import host
+from tilewright.tuner.candidates import derive
+from tilewright.tuner.database import Database, Record
+
+MODEL, FEEDS = dense()
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    folder = tmp_path / "mes modèles"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    onnx.save(MODEL, "m.onnx")
+    np.savez("in.npz", **FEEDS)
+    return folder
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command in this process, which is quicker, and gives what it printed."""
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["tilewright", *line.split()])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code or capsys.readouterr().out
+
+    return run
+
+
+def in_subprocess(*arguments):
+    line = [sys.executable, "-m", "tilewright", *arguments]
+    return subprocess.run(line, capture_output=True, text=True, check=False)
+
+
+def test_tune_then_run(folder):
+    module, options = folder / "réseau 1.twm", ["--database", folder / "é.db", "--json"]
+    tuned = in_subprocess("tune", folder / "m.onnx", "--budget", "3s", "-o", module, *options)
+    assert (tuned.returncode, tuned.stderr) == (0, "")
+    facts = json.loads(tuned.stdout)
+    assert facts["tuned_kernels"] == min(facts["trials"], 1)
+    ran = in_subprocess("run", module, "--inputs", "in.npz", "-o", "out.npz")
+    assert ran.stdout.endswith(": float32[37, 40]\n")
+    with np.load("out.npz") as outputs:
+        assert_close(outputs.values(), reference(MODEL, FEEDS))
+
+
+def test_equal_files_from_separate_processes():
+    assert "0 kernels tuned, 1 with" in in_subprocess("compile", "m.onnx", "-o", "a.twm").stdout
+    tw.compile("m.onnx").save("b.twm")
+    assert tw.load("a.twm").code == tw.load("b.twm").code
+
+
+def test_an_error_is_one_line_and_status_1():
+    failed = in_subprocess("run", "absent.twm", "--inputs", "in.npz")
+    assert (failed.returncode, failed.stdout) == (1, "")
+    assert failed.stderr == "error: cannot read absent.twm: No such file or directory\n"
+
+
+def test_bench(command):
+    assert "ms median" in command("bench m.onnx --inputs in.npz --seconds 0")
+    command("compile m.onnx -o m.twm --threads 1")
+    line = "bench m.twm --shape input0=5x48 --seconds 0 --profile"
+    assert "of ceiling" in command(line)
+    (kernel,) = json.loads(command(f"{line} --json"))["kernels"]
+    assert kernel["nodes"] == ["MatMul0", "Relu1"]
+    assert kernel["flops"] == pytest.approx(2 * 5 * 48 * 40, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("stage", "text"),
+    [("graph", "input0"), ("scheduled", "T.vectorized"), ("llvm", "define "), ("asm", ".text")],
+)
+def test_show(command, stage, text):
+    assert text in command(f"show m.onnx --stage {stage}")
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+@pytest.mark.parametrize("network", [cnn, transformer])
+def test_printed_traces_replay_to_the_code_that_runs(command, network, tuned):
+    onnx.save(network(symbolic=network is transformer)[0], "m.onnx")
+    with Database("t.db", create=True) as database:
+        for task in prepare("m.onnx").workload.tasks if tuned else ():
+            point = derive(task.kernels[-1], [], range(20), 1)
+            database.add(Record(task.kernels[-1], point.trace, point.decisions, 1.0))
+    traces, unscheduled, lowered = (
+        command(f"show m.onnx --database t.db --stage {stage}")
+        for stage in ("trace", "tir", "lowered")
+    )
+    assert ("default schedule" not in traces) == ("tuned schedule" in traces) == tuned
+    schedules, used = {}, prepare("m.onnx", database="t.db").lowered
+    exec(traces, schedules)
+    parts = (text.split("\n\n\n") for text in (unscheduled, lowered))
+    for name, before, after in zip(used, *parts, strict=True):
+        sch = tw.Schedule(from_source(before))
+        schedules[name](sch)
+        replayed = lower_func(sch.func, host())
+        assert_same_ir(replayed, from_source(after))
+        assert_same_ir(replayed, used[name])
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("compile absent.onnx -o m.twm", ["absent.onnx"]),
+        ("compile noise -o m.twm", ["noise"]),
+        ("compile empty -o m.twm", ["empty"]),
+        ("compile . -o m.twm", []),
+        ("tune odd.onnx", ["Frobnicate", "Twiddle"]),
+        ("tune m.onnx --budget soon", ["budget"]),
+        ("tune m.onnx --budget 0", ["budget"]),
+        ("tune m.onnx -o nowhere/m.twm", ["cannot write"]),
+        ("tune m.onnx -o noise/m.twm", ["cannot write"]),
+        ("tune m.onnx --database noise", ["database"]),
+        ("tune m.onnx --typical x=3x48", ["'x'", "input0"]),
+        ("compile m.onnx -o m.twm --shape x=3x48", ["'x'", "input0"]),
+        ("compile m.onnx -o m.twm --shape input0=3x49", ["input0", "49"]),
+        ("compile m.onnx -o m.twm --threads 0", ["threads"]),
+        ("compile m.onnx -o m.twm --target z80", ["z80", "aarch64"]),
+        ("compile m.onnx -o m.twm --database absent.db", ["absent.db"]),
+        ("run m.onnx --inputs absent.npz", ["absent.npz"]),
+        ("run m.onnx --inputs noise", ["numpy.savez"]),
+        ("run m.onnx --inputs name.npz", ["'x' is not an input"]),
+        ("run m.onnx --inputs shape.npz", ["must have shape"]),
+        ("run m.onnx --inputs dtype.npz", ["must have dtype"]),
+        ("run m.onnx --inputs pickled.npz", ["pickle"]),
+        ("run in.npz --inputs in.npz", ["not a module"]),
+        ("bench m.onnx", ["--shape"]),
+        ("show m.twm", ["machine code"]),
+    ],
+)
+def test_bad_input(command, folder, line, words):
+    net, x = Net(), FEEDS["input0"]
+    onnx.save(net.model(net.Twiddle(net.Frobnicate(net.input((2,))))), "odd.onnx")
+    (folder / "noise").write_bytes(bytes(range(256)) * 9)
+    (folder / "empty").touch()
+    np.savez("name.npz", x=x)
+    for name, array in {"shape": x.T, "dtype": x > 0, "pickled": x.astype(object)}.items():
+        np.savez(f"{name}.npz", input0=array)
+    message = command(line)
+    assert message.startswith("error: ")
+    assert [word for word in words if word not in message] == []

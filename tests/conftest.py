@@ -1,0 +1,19 @@
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_data_folder(tmp_path_factory):
+    """No test, and no process that one starts, reaches the user's own tuning database."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        patch.setenv("XDG_DATA_HOME", str(home / "data"))
+        yield
+
+
+@pytest.fixture(scope="module")
+def device():
+    from tilewright.rpc import private_device
+
+    with private_device() as device:
+        yield device

@@ -1,0 +1,160 @@
+import json
+import os
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.driver.networks import assert_runs_like_the_reference, dense, resized, transformer
+from tilewright.errors import ArgumentError, ExecutionError, ModelError
+from tilewright.runtime import threads
+
+MODEL, FEEDS = dense()
+X = FEEDS["input0"]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return tw.compile(MODEL, threads=2)
+
+
+@pytest.fixture
+def saved(compiled, tmp_path):
+    compiled.save(tmp_path / "model.twm")
+    return tmp_path / "model.twm"
+
+
+def result(compiled, x):
+    (y,) = compiled.run({"input0": x}).values()
+    return y
+
+
+def test_a_saved_model_loads_and_equal_models_give_equal_files(saved, tmp_path):
+    assert_runs_like_the_reference(tw.load(saved), MODEL, FEEDS)
+    assert (tw.load(saved).threads, tw.load(saved, threads=3).threads) == (2, 3)
+    tw.compile(MODEL, threads=2).save(tmp_path / "again.twm")
+    assert (tmp_path / "again.twm").read_bytes() == saved.read_bytes()
+
+
+def test_a_failed_save_keeps_the_old_file(compiled, saved, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    saved.write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ArgumentError, match="No space"):
+        compiled.save(saved)
+    assert [path.read_bytes() for path in saved.parent.iterdir()] == [b"old"]
+
+
+def test_damage_is_refused_or_harmless(compiled, saved):
+    whole = saved.read_bytes()
+    with pytest.raises(ModelError, match="cannot read"):
+        tw.load(saved.with_name("absent.twm"))
+    for length in (0, 10, len(whole) // 2, len(whole) - 1):
+        saved.write_bytes(whole[:length])
+        with pytest.raises(ModelError, match="damaged"):
+            tw.load(saved)
+    for place in [*range(0, len(whole), 401), *range(len(whole) - 200, len(whole))]:
+        saved.write_bytes(whole[:place] + bytes([whole[place] ^ 8]) + whole[place + 1 :])
+        try:
+            loaded = tw.load(saved)
+        except ModelError:
+            continue
+        assert (loaded.manifest, loaded.code) == (compiled.manifest, compiled.code)
+        assert loaded.weights.tobytes() == compiled.weights.tobytes()
+
+
+def test_a_newer_format_is_refused(saved):
+    with zipfile.ZipFile(saved, "w") as archive:
+        archive.writestr("manifest.json", json.dumps({"format": 99}))
+    with pytest.raises(ModelError, match="format 99"):
+        tw.load(saved)
+
+
+def test_code_for_another_cpu_is_saved_but_not_run(tmp_path):
+    other = "aarch64" if tw.target.host().architecture == "x86_64" else "x86-64-v3"
+    tw.compile(MODEL, target=other).save(tmp_path / "other.twm")
+    with pytest.raises(ModelError, match="this one lacks"):
+        tw.load(tmp_path / "other.twm").run(FEEDS)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, "'input0' is missing"),
+        ({"input0": X, "y": X}, "'y' is not an input"),
+        ({"input0": X[:, :5]}, r"shape \(rows, 48\), not \(37, 5\)"),
+        ({"input0": X[0]}, "must have shape"),
+        ({"input0": X.astype("float64")}, "float32, not float64"),
+        ({"input0": X.astype(">f4")}, "must have dtype"),
+        ({"input0": X.tolist()}, "not list"),
+        ([X], "dict"),
+    ],
+)
+def test_wrong_inputs(compiled, inputs, message):
+    with pytest.raises(ArgumentError, match=message):
+        compiled.run(inputs)
+
+
+def test_a_token_past_the_vocabulary_is_an_error_and_the_model_goes_on():
+    model, feeds = transformer()
+    compiled = tw.compile(model)
+    for token in (50, -51, 2**62):
+        with pytest.raises(ExecutionError):
+            compiled.run({"input0": np.full((2, 7), token)})
+    assert_runs_like_the_reference(compiled, model, feeds)
+
+
+def test_any_strides_and_alignment(compiled):
+    unaligned = np.frombuffer(b"." + X.tobytes(), "float32", offset=1).reshape(X.shape)
+    for x in (X[::-2], np.asfortranarray(X), np.broadcast_to(X[0], X.shape), unaligned):
+        np.testing.assert_array_equal(result(compiled, x), result(compiled, x.copy()))
+    assert result(compiled, X[:0]).shape == (0, 40)
+
+
+def test_threads_at_once_get_outputs_of_their_own():
+    model, feeds = transformer(symbolic=True)
+    compiled = tw.compile(model, threads=2)
+    inputs = [resized(feeds, 2, tokens)["input0"] for tokens in range(1, 40)]
+    expected = [result(compiled, x).copy() for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        actual = list(pool.map(lambda x: result(compiled, x), inputs * 3))
+    for got, want in zip(actual, expected * 3, strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_run(compiled):
+    x = np.tile(X, (20, 1))
+    expected = result(compiled, x)
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(int(not np.array_equal(result(compiled, x), expected)))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("files", "count"),
+    [
+        ({}, 16),
+        ({"cpu.max": "max 100000\n"}, 16),
+        ({"cpu.max": ""}, 16),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"a/cpu.max": "50000 100000\n", "a/b/cpu.max": "400000 100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 16),
+    ],
+)
+def test_the_default_thread_count_respects_quotas(tmp_path, monkeypatch, files, count):
+    for name, text in (files | {"membership": "0::/a/b\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(threads, "_CGROUP", tmp_path)
+    monkeypatch.setattr(threads, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    assert threads.thread_count() == count
