@@ -116,6 +116,9 @@ class Program:
 
     def pool(self, x, rows, columns):
         size = min(columns, 2)
+        if size == 2 and self.rng.random() < 0.4:
+            self.define((rows, columns // 2), f"{x}[vi, vj * 2] - {x}[vi, vj * 2 + 1]")
+            return
         self.reduce((rows, columns // size), [size], f"{x}[vi, vj * {size} + vk]", "max")
 
     def irregular(self, x, rows, columns):

@@ -67,8 +67,10 @@ class Steps:
         return self.pick(["global", "local", "shared"])
 
     def neighbour(self, block, related):
-        """Usually one of the `related` blocks, and sometimes any block."""
-        return self.pick(related(block)) if self.rng.random() < 0.9 else self.block()
+        """Usually one of the `related` blocks, and sometimes another."""
+        if self.rng.random() < 0.85:
+            return self.pick(related(block))
+        return self.pick(self.pick([self.sch.get_child_blocks, self.sch.get_output_blocks])("root"))
 
     def index_map(self, rank, among=None):
         order = self.rng.sample(among or range(rank), len(among or range(rank)))
@@ -269,7 +271,7 @@ WEIGHTS = {
     "split": 4, "tile": 2, "fuse": 3, "reorder": 4, "compute_at": 6, "reverse_compute_at": 6,
     "parallel": 2, "vectorize": 2, "merge": 2, "rfactor": 2, "decompose_reduction": 2,
     "cache_write": 2, "fuse_reduction_epilogue": 3, "tensorize": 3, "rolling_buffer": 2,
-    "cache_inplace": 2, "reverse_compute_inline": 2,
+    "cache_inplace": 2, "reverse_compute_inline": 3, "decompose_padding": 2,
 }  # fmt: skip
 STEPS = [
     name for name in vars(Steps) if name.startswith("try_") for _ in range(WEIGHTS.get(name[4:], 1))

@@ -13,5 +13,5 @@ def test_random_schedules_keep_their_programs_meaning():
     for seed in range(1200):
         sch = check(seed, compiled=seed < 300)
         accepted.update(step.primitive for step in sch.trace.steps)
-    never_tried = {"work_on", "enter_postproc", "get_child_blocks", "get_output_blocks"}
+    never_tried = {"work_on", "enter_postproc"}
     assert {name for name in PRIMITIVES if accepted[name] < 5} == never_tried

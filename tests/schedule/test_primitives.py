@@ -82,6 +82,15 @@ def test_a_register_tile_over_a_symbolic_extent(rows, factors):
     assert_preserved(any_rows, sch, {"n": rows})
 
 
+def test_a_cache_of_loops_fused_over_a_symbolic_extent_is_a_plain_box():
+    sch, (i, j, _) = start(any_rows, "C")
+    sch.reorder(j, i)
+    sch.fuse(j, sch.split(i, [None, 4])[0])
+    copy = sch.cache_write("C", 0, "local")
+    assert [str(sch.get(loop).extent) for loop in sch.get_loops(copy)] == ["n", "20"]
+    assert_preserved(any_rows, sch, {"n": 0})
+
+
 def test_declared_axis_kinds_are_not_believed():
     sch, (i, j) = start(wavefront, "A")
     assert_refused(sch, "would change order", sch.reorder, j, i)
@@ -331,3 +340,33 @@ def test_padded_terms_do_not_turn_an_infinity_into_nan():
         np.ones(3, "float32"), np.full(1, np.inf, "float32"), c := np.zeros(1, "float32")
     )
     assert c[0] == np.inf
+
+
+def test_an_input_that_a_while_loop_keeps_changing_is_not_read_later():
+    @T.prim_func
+    def first_value(A: T.Buffer((1,), "int32"), C: T.Buffer((1,), "int32")):
+        B = T.alloc_buffer((1,), "int32")
+        A[0] = 0
+        while A[0] < 3:
+            A[0] = A[0] + 1
+            if A[0] == 1:
+                with T.block("B"):
+                    B[0] = A[0]
+        with T.block("C"):
+            C[0] = B[0]
+
+    sch = Schedule(first_value)
+    assert_refused(sch, "A would not hold the same values", sch.compute_inline, "B")
+
+
+def test_external_calls_keep_their_order():
+    @T.prim_func
+    def draws(A: T.Buffer((4, 4), "int32")):
+        for i, j in T.grid(4, 4):
+            with T.block("A"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                A[vi, vj] = T.call_extern("int32", "rand")
+
+    sch, (i, j) = start(draws, "A")
+    assert_refused(sch, "external call", sch.parallel, i)
+    assert_refused(sch, "external call", sch.reorder, j, i)

@@ -62,10 +62,24 @@ def test_a_blockized_tile_moves_as_one():
     assert_preserved(func, sch)
 
 
+def test_a_blockized_consumer_follows_only_tiles_that_hold_it():
+    sch, (i,) = start(func := chain(), "C")
+    tile = sch.blockize(sch.split(i, [None, 4])[1])
+    uneven = sch.copy()
+    outer, _ = uneven.split(uneven.get_loops("B")[0], [None, 6])
+    assert_refused(uneven, "different iterations write", uneven.reverse_compute_at, tile, outer)
+    sch.reverse_compute_at(tile, sch.split(sch.get_loops("B")[0], [None, 8])[0])
+    assert extents(sch, tile) == [2, 2]
+    assert_preserved(func, sch)
+
+
 def test_tensorize_keeps_the_result_and_the_outer_loops_schedulable():
     sch, i0, k, i1 = tiled(func := dense())
     sch.tensorize(i1, "test_outer")
     assert sch.get(sch.get_block("C_o")).body.body.value.dtype == "float32x4"
+    sch.decompose_reduction("C_o", k)
+    sch.compute_at(copy := sch.cache_read("C_o_update", 1, "local"), i0)
+    assert extents(sch, copy) == [3, 2, 8]
     sch.parallel(i0)
     assert_refused(sch, "rfactor", sch.parallel, k)
     assert_preserved(func, sch)

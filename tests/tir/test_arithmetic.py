@@ -179,7 +179,9 @@ def random_nest(rng):
             parts[-1:] = [parts[-1] // size, parts[-1] % size]
         if rng.random() < 0.4:
             conditions.append(
-                rng.choice([parts[-1] < rng.randint(1, 7), parts[-1] >= 1, parts[-1] < n])
+                rng.choice(
+                    [parts[-1] < rng.randint(1, 7), parts[-1] >= 1, parts[-1] == 2, parts[-1] < n]
+                )
             )
     return loops, parts[: rng.choice([2, 3, 6])], conditions
 

@@ -30,12 +30,13 @@ from tilewright.tir.dependence import (
     self_contained,
     written_cells,
 )
-from tilewright.tir.expr import Binary, Buffer, Const, Expr, Var, binary
+from tilewright.tir.expr import ZERO, Binary, Buffer, Const, Expr, Var, binary
+from tilewright.tir.facts import is_index
 from tilewright.tir.footprint import Footprint, footprint
 from tilewright.tir.intrinsics import ceildiv
 from tilewright.tir.linear import Linear
 from tilewright.tir.solve import solve, solved_vars
-from tilewright.tir.stmt import For, PrimFunc, Stmt, seq
+from tilewright.tir.stmt import Block, For, PrimFunc, Stmt, seq
 from tilewright.tir.visit import substitute, walk
 
 
@@ -58,7 +59,7 @@ def pulled(stage: Stage, tile: Site[Stmt], place: Callable[[Footprint], PrimFunc
             buffer=buffer,
         )
     if not stage.reduces_within(around.depth):
-        raise cannot_repeat(stage, tile.path[-2])
+        raise cannot_repeat(stage, _loop_of(tile))
     refusals = []
     for buffer in stage.inputs:
         for write in reversed(accesses(tile.node, buffer)):
@@ -67,22 +68,21 @@ def pulled(stage: Stage, tile: Site[Stmt], place: Callable[[Footprint], PrimFunc
                     return _following(stage, tile, write, place)
                 except Refusal as refusal:
                     refusals.append(refusal)
-    raise refusals[0] if refusals else cannot_repeat(stage, tile.path[-2])
+    raise refusals[0] if refusals else cannot_repeat(stage, _loop_of(tile))
 
 
 def _following(
     stage: Stage, tile: Site[Stmt], write: Access, place: Callable[[Footprint], PrimFunc]
 ) -> PrimFunc:
     """Let one store in `tile` decide which instances run after it."""
-    block, buffer = stage.block, write.buffer
+    block, buffer, loop = stage.block, write.buffer, _loop_of(tile)
     around, passed = siblings(tile, stage.site)
     outside, analyzer = around.analyzer(), tile.analyzer()
     found = accesses(seq(passed), buffer)
     main = next(a for a in found if a.writes and a.stmt is write.stmt)
     own, inside_tile = set(walk(block)), set(walk(tile.node))
-    others = [
-        a for a in found if a.writes and a is not main and not (a.zeros and a.block is main.block)
-    ]
+    others = [a for a in found if a.writes and a is not main]
+    others = [a for a in others if not (a.zeros and a.block is main.block)]
     cells = written_cells(write, 0, analyzer)
     if (
         cells is None
@@ -95,26 +95,60 @@ def _following(
             hint="move the other writers of {buffer} first, or choose an outer loop",
             block=block,
             buffer=buffer,
-            loop=tile.path[-2],
+            loop=loop,
         )
     func = place(readers_of(stage, around.depth, buffer, cells, analyzer))
     moved = as_stage(find_block(func, block.name))
-    loops = [loop.var for loop in tile.controls(around.depth)[0]]
+    loops = [each.var for each in tile.controls(around.depth)[0]]
+    top = _outermost(moved.site, loops)
+    one_cell = _reads_one_place(stage, buffer, _cut_axes(buffer, cells, analyzer))
+    if not one_cell and not _all_in_tile(top, main, moved.block):
+        raise _straddles(stage, buffer)
     # A block that only overwrites may run early and again: its last run sees the finished cell.
     overwrites = stage.repeatable and moved.reduces_fully(moved.site.own_nest().depth)
-    if not overwrites or may_stop(block):
+    if not (overwrites and one_cell) or may_stop(block):
         overlaps = Overlaps(outside)
-        finished = all(
-            overlaps.same_iteration(main, a, loops)
-            for a in (main, *others)
-            if a.stmt in inside_tile
-        )
+        rivals = [a for a in (main, *others) if a.stmt in inside_tile]
+        finished = all(overlaps.same_iteration(main, a, loops) for a in rivals)
         if not (finished and stage.runs_once(around.depth) and _runs_in_order(moved, loops)):
-            raise cannot_repeat(stage, tile.path[-2])
+            raise cannot_repeat(stage, loop)
     if rest := [b for b in stage.inputs if b is not buffer and b in buffers_within(seq(passed))[1]]:
-        top = _outermost(moved.site, loops)
         require_final_inputs(top, [top.node, *passed[1:-1]], moved.block, rest)
     return func
+
+
+def _loop_of(tile: Site[Stmt]) -> Stmt:
+    """What an error should point at."""
+    return next((loop.node for loop in reversed(tile.loops())), tile.node)
+
+
+def _cut_axes(buffer: Buffer, cells: Footprint, analyzer: Analyzer) -> list[int]:
+    """The axes of the buffer along which a tile holds only a part of it."""
+    return [at for at, extent in enumerate(buffer.shape) if not cells.spans(at, extent, analyzer)]
+
+
+def _reads_one_place(stage: Stage, buffer: Buffer, cut: Sequence[int]) -> bool:
+    """Whether all that one instance reads has the same indices along the `cut` axes."""
+    reads = accesses(unbound(stage.block), buffer)
+    places = {read.indices and tuple(read.indices[at] for at in cut) for read in reads}
+    local = {loop.var for read in reads for loop in read.loops}
+    return len(places) == 1 and not any(index.vars & local for index in places.pop() or ())
+
+
+def _all_in_tile(top: Site[Stmt], write: Access, block: Block) -> bool:
+    """Whether `block` reads only cells that `write` has stored in the same iteration."""
+    found, own = accesses(top.node, write.buffer), set(walk(block))
+    store = next(a for a in found if a.writes and a.stmt is write.stmt)
+    return all(covers(store, read, top.analyzer()) for read in found if read.stmt in own)
+
+
+def _straddles(stage: Stage, buffer: Buffer) -> Refusal:
+    return Refusal(
+        "one instance of {block} may read cells of {buffer} that different iterations write",
+        hint="choose an outer loop, or compute_at the producer instead",
+        block=stage.block,
+        buffer=buffer,
+    )
 
 
 def _outermost(site: Site[Stmt], loops: Sequence[Var]) -> Site[Stmt]:
@@ -132,26 +166,26 @@ def _always_happens(read: Access) -> bool:
     return not read.conditions and not read.zeros and _never_empty(read.loops)
 
 
+def _anchor(stage: Stage, buffer: Buffer) -> tuple[int, Access]:
+    """The read whose first cell decides which tile an instance follows, and its position."""
+    reads = enumerate(accesses(unbound(stage.block), buffer))
+    return min(reads, key=lambda numbered: not _always_happens(numbered[1]))
+
+
 def _reaches_all(stage: Stage, around: Site[Stmt], write: Access, reads: Sequence[Access]) -> bool:
-    """Whether every instance of the stage reads a cell that `write` writes at some time."""
-    inner = accesses(unbound(stage.block), write.buffer)
+    """Whether `write` stores, at some time, the cell that each instance of the stage follows."""
+    number, anchor = _anchor(stage, write.buffer)
     allocation = find_allocation(around.func, write.buffer)
     if (
         allocation
         and is_fresh(around, write.buffer)
-        and any(map(_always_happens, inner))
+        and _always_happens(anchor)
         and not other_user(allocation.node.body, around.node, [write.buffer], writing=True)
     ):
         return True  # or the program would have read a cell that nothing wrote
-    return any(
-        covers(
-            write,
-            replace(read, conditions=read.conditions[: -len(local.conditions) or None]),
-            around.analyzer(),
-        )
-        for read, local in zip(reads, inner, strict=True)
-        if _never_empty(local.loops)
-    )
+    outer = reads[number].conditions[: -len(anchor.conditions) or None]
+    unconditional = replace(reads[number], conditions=outer)
+    return _never_empty(anchor.loops) and covers(write, unconditional, around.analyzer())
 
 
 def _runs_in_order(stage: Stage, loops: Sequence[Var]) -> bool:
@@ -178,20 +212,13 @@ def readers_of(
     """Of the instances that run in the statement at `depth`, those that read from `cells`."""
     block = stage.block
     axes = {axis.var: axis.extent for axis in block.axes}
-    reads = accesses(unbound(block), buffer)
-    cut = [at for at, n in enumerate(buffer.shape) if not cells.spans(at, n, analyzer)]
-    patterns = {read.indices and tuple(read.indices[at] for at in cut) for read in reads}
-    pattern = next(iter(patterns))
-    local = {loop.var for read in reads for loop in read.loops}
-    if pattern is None or len(patterns) > 1 or any(e.buffers or e.vars & local for e in pattern):
-        raise Refusal(
-            "one instance of {block} may read cells of {buffer} that different iterations write",
-            hint="choose an outer loop, or compute_at the producer instead",
-            block=block,
-            buffer=buffer,
-        )
+    cut, (_, anchor) = _cut_axes(buffer, cells, analyzer), _anchor(stage, buffer)
+    if anchor.indices is None or not all(is_index(anchor.indices[at]) for at in cut):
+        raise _straddles(stage, buffer)
+    origin = {loop.var: ZERO for loop in anchor.loops}
+    pattern = [substitute(anchor.indices[at], origin) for at in cut]
     left = with_axes(analyzer, block)
-    if not any(map(_always_happens, reads)) and not all(
+    if not _always_happens(anchor) and not all(
         left.within(left.form(index), left.form(buffer.shape[at]))
         for index, at in zip(pattern, cut, strict=True)
     ):

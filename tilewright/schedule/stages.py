@@ -16,6 +16,7 @@ from tilewright.tir.dependence import (
     buffers_within,
     conflicts,
     is_covered,
+    known_accesses,
     self_contained,
     shared_loops,
 )
@@ -38,7 +39,7 @@ from tilewright.tir.intrinsics import conjuncts, flat_index
 from tilewright.tir.linear import linear
 from tilewright.tir.solve import is_one_to_one
 from tilewright.tir.stmt import Axis, AxisKind, Block, For, Let, Stmt, Store, While, seq
-from tilewright.tir.visit import children, expressions, subexpressions, substitute, walk
+from tilewright.tir.visit import children, expressions, find_all, subexpressions, substitute, walk
 
 
 @dataclass(slots=True, eq=False)
@@ -194,7 +195,7 @@ def _check_instances(site: Site[Block], outputs: Sequence[Buffer]) -> bool:
     ordered = serial({a.var: a.extent for a in block.axes if a.var not in spatial}, unbound(block))
     overlaps = Overlaps(analyzer)
     for buffer in outputs:
-        pairs = conflicts(accesses(serial(spatial, ordered), buffer))
+        pairs = conflicts(known_accesses(serial(spatial, ordered), buffer))
         if not all(overlaps.same_iteration(a, b, list(spatial)) for a, b in pairs):
             raise Refusal(
                 "different values of the spatial axes of {block} may touch one cell of {buffer}",
@@ -288,7 +289,7 @@ def _is_final(around: Site[Stmt], region: Stmt, reader: Block, buffer: Buffer) -
     own = set(walk(reader))
     reads = [access for access in found if access.stmt in own and not access.writes]
     writes = [access for access in found if access.writes]
-    if not reads or found.index(writes[-1]) > found.index(reads[0]):
+    if not reads or found.index(writes[-1]) > found.index(reads[0]) or find_all(region, While):
         return False
     analyzer = around.analyzer()
     overlaps = Overlaps(analyzer)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+import numpy as np
+
 from tilewright.errors import ArgumentError
 from tilewright.schedule.handles import BlockRV, Handle, LoopRV
 from tilewright.schedule.refusal import Refusal
@@ -24,6 +26,7 @@ from tilewright.tir.visit import map_children, substitute
 Decide = Callable[[Sequence[Any], Sequence[float]], int]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_SEQUENCES = (list, tuple, range, np.ndarray)
 CONCURRENT = (LoopKind.PARALLEL, LoopKind.VECTORIZED, LoopKind.THREAD_BINDING)
 
 
@@ -101,7 +104,7 @@ class State:
 
     def value(self, given: Any) -> Any:
         """`given`, with sampled values in place of their handles."""
-        if isinstance(given, list | tuple):
+        if isinstance(given, _SEQUENCES):
             return [self.value(item) for item in given]
         if isinstance(given, dict):
             return {key: self.value(item) for key, item in given.items()}
@@ -205,7 +208,7 @@ def primitive(
 
 def _kept(value: Any) -> Any:
     """A copy of any list, which the caller is free to change."""
-    return [*map(_kept, value)] if isinstance(value, list | tuple | range) else value
+    return [*map(_kept, value)] if isinstance(value, _SEQUENCES) else value
 
 
 def _function_of(sch: State, arguments: Sequence[Any]) -> str:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from functools import cached_property
 
-from tilewright.tir.division import divide, recombine
+from tilewright.tir.division import Division, divide, recombine
 from tilewright.tir.expr import (
     COMPARISONS,
     FALSE,
@@ -37,6 +37,14 @@ class Analyzer(Facts):
 
     @cached_property
     def _simplified(self) -> dict[Expr, Expr]:
+        return {}
+
+    @cached_property
+    def _forms(self) -> dict[Expr, Linear]:
+        return {}
+
+    @cached_property
+    def _divisions(self) -> dict[tuple[Expr, Expr], Division]:
         return {}
 
     def simplify(self, expr: Expr) -> Expr:
@@ -70,6 +78,8 @@ class Analyzer(Facts):
 
     def form(self, index: Expr) -> Linear:
         """An index as a sum of simplified atoms."""
+        if (known := self._forms.get(index)) is not None:
+            return known
         written = linear(index)
         total = written
         remainders = False
@@ -77,7 +87,10 @@ class Analyzer(Facts):
             if (simpler := self._simplify_atom(atom)) is not None:
                 total = total.plus(simpler - linear(atom), coefficient)
             remainders = remainders or bool(atom.operands)
-        return recombine(self, total) if remainders and len(total.terms) > 1 else total
+        if remainders and len(total.terms) > 1:
+            total = recombine(self, total)
+        self._forms[index] = total
+        return total
 
     def _simplify_atom(self, atom: Expr) -> Linear | None:
         low, high = self._bounds_of_atom(atom)
@@ -92,7 +105,9 @@ class Analyzer(Facts):
             case "*":
                 return a * b
             case "//" | "%":
-                return divide(self, a, b)[atom.op == "%"]
+                if (both := self._divisions.get((atom.a, atom.b))) is None:
+                    both = self._divisions[atom.a, atom.b] = divide(self, a, b)
+                return both[atom.op == "%"]
             case "truncdiv" | "truncmod" if self.nonnegative(a) and self.nonnegative(b):
                 return divide(self, a, b)[atom.op == "truncmod"]
             case "min" | "max":

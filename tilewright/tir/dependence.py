@@ -267,9 +267,9 @@ def shared_loops(a: Access, b: Access) -> int:
 
 def written_cells(write: Access, fixed: int, analyzer: Analyzer) -> Footprint | None:
     """The cells that a store writes in one iteration of its first `fixed` loops."""
-    if write.indices is None or any(e.buffers for e in (*write.indices, *write.conditions)):
+    if write.indices is None or not all(map(is_index, write.indices)):
         return None
-    if any(loop.extent.buffers for loop in write.loops):
+    if any(expr.buffers for expr in (*write.conditions, *extents_of(write.loops).values())):
         return None
     conditions = (*write.conditions, *(binary("==", value, 0) for value in write.zeros))
     return footprint(extents_of(write.loops[fixed:]), write.indices, conditions, analyzer)

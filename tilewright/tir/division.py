@@ -71,7 +71,8 @@ def one_quotient(facts: Facts, x: Linear, d: Linear) -> Division | None:
     low = facts.bounds(x)[0]
     c = 0 if d.terms or math.isinf(low) else int(low // d.const)
     remainder = x.plus(d, -c)
-    return (constant(c), remainder) if facts.within(remainder, d) else None
+    exact = not remainder.terms and not remainder.const
+    return (constant(c), remainder) if exact or facts.within(remainder, d) else None
 
 
 def common_factor(facts: Facts, x: Linear, d: Linear) -> Division | None:
@@ -134,6 +135,8 @@ def recombine(facts: Facts, total: Linear) -> Linear:
     """y // d * d + y % d  ->  y        y // c % a * c + y % c  ->  y % (a * c)"""
     for atom, scale in total.terms.items():
         if not (isinstance(atom, Binary) and atom.op == "%" and is_index(atom)):
+            continue
+        if not any(other is not atom and other.vars & atom.a.vars for other in total.terms):
             continue
         y, d = linear(atom.a), linear(atom.b)
         quotient = divide(facts, y, d)[0]

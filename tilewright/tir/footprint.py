@@ -107,6 +107,7 @@ def footprint(
     while simpler := (
         _without_unused(nest, analyzer)
         or _tightened(nest, analyzer)
+        or _pinned(nest, analyzer)
         or _shifted(nest, analyzer)
         or _merged(nest, analyzer)
         or _unfused(nest, analyzer)
@@ -208,6 +209,18 @@ def _tightened(nest: Footprint, analyzer: Analyzer) -> Footprint | None:
                     rest = tuple(other for other in nest.conditions if other is not condition)
                     tighter = Footprint(nest.loops | {var: extent.expr()}, nest.indices, rest)
                     return _simplified(tighter, analyzer)
+    return None
+
+
+def _pinned(nest: Footprint, analyzer: Analyzer) -> Footprint | None:
+    """for x in range(n): if x == c: S(x)   ->   if c < n: S(c)"""
+    for condition in nest.conditions:
+        match condition:
+            case Binary("==", Var() as var, Const() as at) if var in set(_free_loops(nest)):
+                loops = {other: n for other, n in nest.loops.items() if other is not var}
+                in_range = (at >= 0, at < nest.loops[var])
+                guarded = Footprint(loops, nest.indices, (*in_range, *nest.conditions))
+                return _simplified(guarded.substituted(loops, {var: at}), analyzer)
     return None
 
 

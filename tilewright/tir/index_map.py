@@ -160,7 +160,8 @@ class IndexMap:
             order = np.argsort([output for outputs in digits for output in outputs])
             split = array.reshape([size for axis in sizes for size in axis])
             return np.ascontiguousarray(split.transpose(order)).reshape(shape)
-        grid = dict(zip(self.inputs, np.indices(array.shape, sparse=True), strict=True))
+        steps: Sequence[NDArray[Any]] = np.indices(array.shape, sparse=True)
+        grid = dict(zip(self.inputs, steps, strict=True))
         cells = [np.broadcast_to(_evaluate(output, grid), array.shape) for output in self.outputs]
         packed = np.full(shape, fill, array.dtype)
         packed[tuple(cells)] = array

@@ -35,9 +35,9 @@ def reverse_compute_at(
 ) -> None:
     """Run, in each iteration of `loop`, the part of a block that reads what the iteration writes.
 
-        for o in range(2):                      for o in range(2):
-            for j in range(4): B[o*4+j] = ...  ->   for j in range(4): B[o * 4 + j] = ...
-        for i in range(8): C[i] = f(B[i])           for x in range(4): C[o*4+x] = f(B[o * 4 + x])
+        for o in range(2):                           for o in range(2):
+            for j in range(4): B[o*4+j] = ...   ->       for j in range(4): B[o*4+j] = ...
+        for i in range(8): C[i] = f(B[i])                for x in range(4): C[o*4+x] = f(B[o*4+x])
 
     Each instance of the block must find all that it reads within one iteration. A buffer that is
     then used only within single iterations is allocated there. `index` is the place among the

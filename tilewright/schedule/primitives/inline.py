@@ -22,7 +22,7 @@ from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.dependence import accumulation, touches
-from tilewright.tir.expr import Buffer, Expr, Load, Var, binary
+from tilewright.tir.expr import Buffer, Expr, Load, Var, binary, cast
 from tilewright.tir.footprint import Footprint
 from tilewright.tir.intrinsics import all_of
 from tilewright.tir.solve import solve, solved_vars
@@ -35,9 +35,10 @@ def only_store(stage: Stage) -> Store:
     body, block = stage.block.body, stage.block
     while isinstance(body, Let):
         body = substitute(body.body, {body.var: body.value})
-    if not isinstance(body, Store) or block.init or stage.ordered_axes:
+    scalar = isinstance(body, Store) and body.value.dtype == body.buffer.dtype
+    if not (isinstance(body, Store) and scalar) or block.init or stage.ordered_axes:
         raise Refusal(
-            "{block} is not a single store with only spatial axes",
+            "{block} is not a single store of one cell, with only spatial axes",
             hint="use compute_at or reverse_compute_at to bring the blocks together",
             block=block,
         )
@@ -63,7 +64,7 @@ def definition(stage: Stage) -> Callable[[Load], Expr]:
     value, plain = substitute(store.value, values), Analyzer()
 
     def at(load: Load) -> Expr:
-        placed = substitute(value, dict(zip(cell, load.indices, strict=True)))
+        placed = cast(substitute(value, dict(zip(cell, load.indices, strict=True))), load.dtype)
         return placed if all(isinstance(i, Var) for i in store.indices) else plain.simplify(placed)
 
     return at

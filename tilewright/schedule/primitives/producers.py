@@ -28,7 +28,7 @@ from tilewright.schedule.stages import (
 from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import Access, Span, accesses
 from tilewright.tir.analyzer import Analyzer
-from tilewright.tir.dependence import buffers_within, is_covered
+from tilewright.tir.dependence import buffers_within, is_covered, known_accesses
 from tilewright.tir.expr import Expr, Var
 from tilewright.tir.footprint import Footprint, extents_of
 from tilewright.tir.solve import solve, solved_vars
@@ -124,7 +124,7 @@ def _needed(stage: Stage, loop: For, analyzer: Analyzer) -> Footprint:
     for buffer in stage.outputs:
         writes = [access for access in accesses(unbound(block), buffer) if access.writes]
         distinct = {(write.indices, write.loops): write for write in writes}.values()
-        for read in accesses(loop.body, buffer):
+        for read in known_accesses(loop.body, buffer):
             for write in distinct if read.stmt not in own else ():
                 values = _writer_of(stage, write, read, analyzer)
                 for axis, along in zip(block.axes, spans, strict=True):

@@ -10,7 +10,7 @@ from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import Site, blocks_under, unused_name
 from tilewright.schedule.stages import Stage, as_stage, other_user
 from tilewright.schedule.state import State, primitive
-from tilewright.tir.dependence import accumulation, buffers_used, self_contained
+from tilewright.tir.dependence import TENSORIZED, accumulation, buffers_used, self_contained
 from tilewright.tir.expr import ONE, ZERO, Buffer, Const, Expr, Var, binary
 from tilewright.tir.footprint import only_bounds_above
 from tilewright.tir.intrinsics import all_of, conjuncts, highest, lowest, maximum
@@ -33,7 +33,9 @@ def decompose_reduction(sch: State, block: BlockRV | str, loop: LoopRV) -> Block
     require_own_loop(stage.site, target)
     name, update = (unused_name(sch.func, f"{old.name}_{part}") for part in ("init", "update"))
     first = init_nest(stage, target, name)
-    rest = replace(old, name=update, init=None, reads=None, writes=None)
+    rest = replace(old, name=update, init=None)
+    if TENSORIZED not in old.annotations:  # it now reads its output, which it has not declared
+        rest = replace(rest, reads=None, writes=None)
     sch.rename_block(old.name, update)
     sch.commit(*preceded(stage, target, first, stage.site.depth, rest))
     return sch.block_handle(name)
@@ -73,7 +75,8 @@ def init_nest(stage: Stage, target: Site[For], name: str) -> Stmt:
     renamed = {a.var: ZERO for a in old.axes} | {
         a.var: b.var for a, b in zip(spatial, axes, strict=True)
     }
-    first = Block(name, tuple(axes), substitute(init, renamed), None, predicate, old.annotations)
+    notes = {key: note for key, note in old.annotations.items() if key != TENSORIZED}
+    first = Block(name, tuple(axes), substitute(init, renamed), None, predicate, notes)
 
     return wrapped(nest, first)
 
