@@ -126,6 +126,11 @@ class Builder:
         operands = condition, then, otherwise
         return self.pure(then.type, f"select {condition}, {then}, {otherwise}", *operands)
 
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        """As many lanes as `a` has, picked from those of `a` and then `b`."""
+        order = ", ".join(f"i32 {pick}" for pick in picks)
+        return self.pure(a.type, f"shufflevector {a}, {b}, <{len(picks)} x i32> <{order}>", a, b)
+
     def intrinsic(self, type: str, name: str, *operands: Value) -> Value:
         return self.pure(type, f"call {type} @llvm.{name}({_listed(operands)})", *operands)
 

@@ -56,7 +56,11 @@ class ExprEmitter:
         if (found := self.out.known.get(expr)) is not None:
             return found
         result = _HANDLERS[type(expr)](self, expr)
-        if isinstance(expr, Call) and expr.op in ("extern", "kernel", "llvm"):
+        if (
+            isinstance(expr, Call)
+            and expr.op in ("extern", "kernel", "llvm")
+            and not _is_pure(expr)
+        ):
             if any(operand.dtype == dtypes.HANDLE for operand in expr.operands):
                 self.forget_memory()
             return result
@@ -138,7 +142,9 @@ class ExprEmitter:
             if (part := pending.pop()) in seen or part in self.out.known:
                 continue
             seen.add(part)
-            if isinstance(part, Load) or (isinstance(part, Call) and part.text):
+            if isinstance(part, Load) or (
+                isinstance(part, Call) and part.text and not _is_pure(part)
+            ):
                 return True
             if isinstance(part, Binary) and part.op in DIVISIONS and not _is_nonzero(part.b):
                 return True
@@ -169,7 +175,10 @@ class ExprEmitter:
         )
 
     def _call(self, expr: Call) -> Value:
-        if expr.op in MATHS and (simpler := inline_form(expr.op, expr.operands)) is not None:
+        if (
+            expr.op in MATHS
+            and (simpler := inline_form(expr.op, expr.operands, self.out.module.target)) is not None
+        ):
             return self.value(simpler)
         if expr.op == "stride":
             address, axis = expr.operands
@@ -240,6 +249,11 @@ def _factors(index: Expr) -> list[Expr]:
     if not is_index(index) or not (form := linear(index)).terms:
         return []
     return factors(next(iter(form.terms))) if len(form.terms) == 1 and not form.const else [index]
+
+
+def _is_pure(call: Call) -> bool:
+    """An LLVM intrinsic that is given no address only computes."""
+    return call.op == "llvm" and all(operand.dtype != dtypes.HANDLE for operand in call.operands)
 
 
 def _is_nonzero(divisor: Expr) -> bool:

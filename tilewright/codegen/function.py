@@ -34,6 +34,7 @@ from tilewright.tir import (
 )
 from tilewright.tir.dtypes import INDEX
 from tilewright.tir.expr import cast
+from tilewright.tir.facts import is_index
 from tilewright.tir.visit import used_buffers, used_vars
 
 LOOP_HINT = "llvm.loop."
@@ -92,6 +93,8 @@ class _FunctionEmitter(ExprEmitter):
 
     def _let(self, stmt: Let) -> None:
         value = self.value(stmt.value)
+        if is_index(stmt.value) and self.analyzer.bounds(stmt.value)[0] >= 0:
+            self.analyzer = self.analyzer.with_sizes([stmt.var])
         with self.out.scope():
             self.out.remember(stmt.var, replace(value, depth=self.out.depth))
             self.emit(stmt.body)
@@ -142,10 +145,6 @@ class _FunctionEmitter(ExprEmitter):
         out.continue_in(after)
 
     def _for(self, loop: For) -> None:
-        if loop.kind is LoopKind.THREAD_BINDING:
-            raise ProgramError(
-                f"the loop {loop.var.name} is bound to {loop.thread}, which a CPU lacks"
-            )
         if loop.kind is LoopKind.PARALLEL:
             self._parallel(loop)
         else:

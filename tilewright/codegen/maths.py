@@ -7,9 +7,10 @@ value, relatively, and keeps NaN, the infinities and the sign of zero.
 import math
 from collections.abc import Callable, Sequence
 
+from tilewright.target import Target
 from tilewright.tir import Const, Expr, dtypes
 from tilewright.tir.expr import cast, select
-from tilewright.tir.intrinsics import maths, minimum, reinterpret
+from tilewright.tir.intrinsics import call_llvm, maths, minimum, reinterpret
 
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814559)
 _LN2_HIGH = 0.693359375  # has few enough bits that its multiples are exact
@@ -33,7 +34,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
-def exp(x: Expr) -> Expr:
+def exp(x: Expr, target: Target) -> Expr:
     """2^n * e^r, where n is the integer nearest x / ln 2."""
     # Underflowing on the way to zero is slow on some CPUs, and masked softmax rows do it a lot.
     vanishes = x < _EXP_IS_ZERO
@@ -41,12 +42,19 @@ def exp(x: Expr) -> Expr:
     shifted = x * (1 / math.log(2)) + _ROUNDER
     n = shifted - _ROUNDER
     r = n * (_LN2_HIGH - math.log(2)) + (n * -_LN2_HIGH + x)
+    power = _polynomial(r, _EXP)
+    if "avx512f" in target.features and x.dtype == "float32x16":
+        every_lane, usual_rounding = Const(-1, "int16"), Const(4, "int32")
+        operands = power, n, power, every_lane, usual_rounding
+        return select(
+            vanishes, 0.0, call_llvm(x.dtype, "llvm.x86.avx512.mask.scalef.ps.512", *operands)
+        )
     # 2^n is applied in two halves, since it may lie outside float32 while the result does not.
     integer = dtypes.with_lanes("int32", dtypes.lanes(x.dtype))
     biased = reinterpret(shifted, integer) - (0x4B400000 - 2 * 127)
     half = biased >> 1
     first, second = (reinterpret(part << 23, x.dtype) for part in (half, biased - half))
-    return select(vanishes, 0.0, _polynomial(r, _EXP) * first * second)
+    return select(vanishes, 0.0, power * first * second)
 
 
 def _saturating(x: Expr, fit: tuple[Sequence[float], Sequence[float]], limit: float) -> Expr:
@@ -57,18 +65,18 @@ def _saturating(x: Expr, fit: tuple[Sequence[float], Sequence[float]], limit: fl
     return maths("copysign", size, x)
 
 
-_INLINE: dict[str, Callable[[Expr], Expr]] = {
+_INLINE: dict[str, Callable[[Expr, Target], Expr]] = {
     "exp": exp,
-    "erf": lambda x: _saturating(x, _ERF, 3.92),
-    "tanh": lambda x: _saturating(x, _TANH, 9.0),
+    "erf": lambda x, _: _saturating(x, _ERF, 3.92),
+    "tanh": lambda x, _: _saturating(x, _TANH, 9.0),
 }
 
 
-def inline_form(op: str, operands: Sequence[Expr]) -> Expr | None:
+def inline_form(op: str, operands: Sequence[Expr], target: Target) -> Expr | None:
     """The same function in simpler terms, if it has such a form at this dtype."""
     dtype = operands[0].dtype
     if dtypes.bits(dtype) == 16:
         return cast(maths(op, *(cast(x, "float32") for x in operands)), dtype)
     if op in _INLINE and dtypes.bits(dtype) == 32:
-        return _INLINE[op](operands[0])
+        return _INLINE[op](operands[0], target)
     return None

@@ -83,27 +83,37 @@ class Memory:
     def address(self, buffer: Buffer, indices: Sequence[Expr]) -> Value:
         return self._step(buffer, self._terms(self._position(buffer, indices)))
 
-    def _locate(self, buffer: Buffer, indices: Sequence[Expr], lanes: int) -> tuple[Value, bool]:
-        """One address if the lanes are neighbours, else one each; and whether the cells are ours.
-
-        They are ours if they sit at a fixed place on our stack, so that masked-off lanes may be
-        read and written back. That keeps masked accumulators in registers.
-        """
-        position = self._first_of_run(buffer, indices, lanes)
-        if position is None:
+    def _locate(self, cell: Load, position: Linear, stride: int | None) -> tuple[Value, bool]:
+        """One address if the lanes are neighbours, else one each; and whether they are ours."""
+        buffer, indices, lanes = cell.buffer, cell.indices, dtypes.lanes(cell.dtype)
+        if stride != 1:
             return self._step(buffer, [self._evaluate(flat_index(indices, buffer.shape))]), False
-        ours = not position.terms and 0 <= position.const < self._stack_cells.get(buffer, 0)
-        fits = lanes * dtypes.itemsize(buffer.dtype) <= ALIGNMENT
-        return self._step(buffer, self._terms(position)), ours and fits
+        return self._step(buffer, self._terms(position)), self._is_ours(buffer, position, lanes)
 
-    def _first_of_run(self, buffer: Buffer, indices: Sequence[Expr], lanes: int) -> Linear | None:
-        """The position of the first lane, if the others follow it in memory."""
+    def _is_ours(self, buffer: Buffer, position: Linear, lanes: int) -> bool:
+        """Whether a vector has a fixed, aligned place on our stack, where LLVM makes it a register.
+
+        Its masked-off lanes may then be read and written back.
+        """
+        cells, start = self._stack_cells.get(buffer, 0), position.const
+        fits = lanes * dtypes.itemsize(buffer.dtype) <= ALIGNMENT
+        rows_align = len(buffer.shape) < 2 or buffer.shape[-1] % lanes is ZERO
+        return (
+            not position.terms and 0 <= start < cells and start % lanes == 0 and fits and rows_align
+        )
+
+    def _run(
+        self, buffer: Buffer, indices: Sequence[Expr], lanes: int
+    ) -> tuple[Linear, int | None]:
+        """The position of the first lane, and the cells from each lane to the next, if constant."""
         if lanes == 1:
-            return self._position(buffer, indices)
+            return self._position(buffer, indices), 1
         *row, last = indices
         if isinstance(last, Ramp) and all(index.dtype == INDEX for index in row):
             base, stride = last.operands
-            return self._position(buffer, [*row, base]) if stride == 1 else None
+            return self._position(buffer, [*row, base]), stride.value if isinstance(
+                stride, Const
+            ) else None
         # Indices such as [i // 8, i % 8] are neighbours only once they are put together.
         lane = Var("lane")
 
@@ -113,35 +123,54 @@ class Memory:
             return expr.value if isinstance(expr, Broadcast) else expr
 
         flat = flat_index(indices, buffer.shape)
-        if flat.buffers or not is_index(scalar := expr_rewriter(in_one_lane)(flat)):
-            return None
-        scalar = Analyzer().bind(lane, Const(lanes)).simplify(scalar)
-        growth = stride_along(scalar, lane)
-        return (
-            linear(substitute(scalar, {lane: ZERO}))
-            if growth and growth.same(constant(1))
-            else None
-        )
+        if not flat.buffers and is_index(scalar := expr_rewriter(in_one_lane)(flat)):
+            scalar = Analyzer().bind(lane, Const(lanes)).simplify(scalar)
+            if (growth := stride_along(scalar, lane)) and not growth.terms:
+                return linear(substitute(scalar, {lane: ZERO})), growth.const
+        return constant(0), None
 
     def load(self, load: Load, mask: Value | None) -> Value:
-        out, lanes = self._out, dtypes.lanes(load.dtype)
-        pointer, ours = self._locate(load.buffer, load.indices, lanes)
-        type, align = type_of(stored_as(load.dtype)), dtypes.itemsize(load.buffer.dtype)
-        if pointer.type == "ptr" and (mask is None or ours):
-            return from_memory(
-                out, out.here(type, f"load {type}, {pointer}, align {align}"), load.dtype
-            )
+        buffer, lanes = load.buffer, dtypes.lanes(load.dtype)
+        position, stride = self._run(buffer, load.indices, lanes)
+        if stride == 2:
+            loaded = self._every_other(buffer, position, lanes, mask)
+        else:
+            pointer, ours = self._locate(load, position, stride)
+            loaded = self._read(buffer, pointer, lanes, None if ours else mask)
+        return from_memory(self._out, loaded, load.dtype)
+
+    def _read(self, buffer: Buffer, pointer: Value, lanes: int, mask: Value | None) -> Value:
+        out, align = self._out, dtypes.itemsize(buffer.dtype)
+        type = vector_of(type_of(stored_as(buffer.dtype)), lanes)
+        if pointer.type == "ptr" and mask is None:
+            return out.here(type, f"load {type}, {pointer}, align {align}")
         vector = type if lanes > 1 else f"<1 x {type}>"
         operands = (
             f"{_aligned(pointer, align)}, {self._lanes(mask, lanes)}, {vector} zeroinitializer"
         )
         kind = "load" if pointer.type == "ptr" else "gather"
-        loaded = out.here(vector, f"call {vector} @llvm.masked.{kind}({operands})")
-        return from_memory(out, out.convert("bitcast", loaded, type), load.dtype)
+        return out.convert(
+            "bitcast", out.here(vector, f"call {vector} @llvm.masked.{kind}({operands})"), type
+        )
+
+    def _every_other(self, buffer: Buffer, first: Linear, lanes: int, mask: Value | None) -> Value:
+        """Two loads and a shuffle. Neither load reaches past the last cell that is wanted."""
+        starts = [0, lanes - 1]
+        if self._is_ours(buffer, first + lanes - first.const % 2, lanes):
+            starts = [-(first.const % 2), lanes - first.const % 2]
+        halves = []
+        for start in starts:
+            wanted = [cell // 2 if cell % 2 == 0 else lanes for cell in range(start, start + lanes)]
+            pointer = self._step(buffer, self._terms(first + start))
+            spread = mask and self._out.shuffle(mask, Value(mask.type, "zeroinitializer"), wanted)
+            halves.append(self._read(buffer, pointer, lanes, spread))
+        cells = range(0, 2 * lanes, 2)
+        picks = [c - starts[0] if c - starts[0] < lanes else lanes + c - starts[1] for c in cells]
+        return self._out.shuffle(halves[0], halves[1], picks)
 
     def store(self, cell: Load, value: Value, mask: Value | None) -> None:
         out, lanes = self._out, dtypes.lanes(cell.dtype)
-        pointer, ours = self._locate(cell.buffer, cell.indices, lanes)
+        pointer, ours = self._locate(cell, *self._run(cell.buffer, cell.indices, lanes))
         if mask and ours:
             value, mask = out.select(mask, value, self.load(cell, None)), None
         value, align = to_memory(out, value, cell.dtype), dtypes.itemsize(cell.buffer.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from tilewright.codegen import NativeCode, emit_module
-from tilewright.driver.host import derived_sizes, plan_function, run_function, work_function
+from tilewright.driver.host import RunWriter, derived_sizes, plan_function, work_function
 from tilewright.driver.weights import Weights
 from tilewright.driver.workload import (
     Shapes,
@@ -76,12 +76,12 @@ class Compilation:
     def native(self) -> NativeCode:
         program = self.workload.program
         memory = plan_memory(program)
-        host = {
+        run = RunWriter(self.workload, self.selections, memory, self._weights)
+        functions = run.functions(self.lowered) | {
             PLAN: plan_function(program, memory),
             WORK: work_function(self.workload, self.selections),
-            RUN: run_function(self.workload, self.selections, memory, self._weights),
         }
-        return NativeCode(emit_module(self.lowered | host, self._target, host), self._target)
+        return NativeCode(emit_module(functions, self._target, [PLAN, WORK, RUN]), self._target)
 
     def model(self, threads: int | None = None) -> Model:
         code = self.native.object_file()

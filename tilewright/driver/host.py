@@ -1,18 +1,23 @@
 """A whole model's entry points, `plan`, `work` and `run`, as `runtime/model.py` calls them."""
 
+import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from tilewright.driver.waves import PARTS_PER_THREAD, in_parts
 from tilewright.driver.weights import Weights
 from tilewright.driver.workload import Workload
-from tilewright.graph import MemoryPlan, Program, Value, Variant
+from tilewright.graph import MemoryPlan, Program, Step, Variant
+from tilewright.runtime.model import RUN
 from tilewright.tir import (
     Address,
     Buffer,
     Const,
     Evaluate,
     Expr,
+    For,
     If,
+    LoopKind,
     PrimFunc,
     Stmt,
     Store,
@@ -48,9 +53,10 @@ def plan_function(program: Program, memory: MemoryPlan) -> PrimFunc:
 def work_function(workload: Workload, selections: Mapping[Task, Selection]) -> PrimFunc:
     work = {task: _work(chosen.kernel) for task, chosen in selections.items()}
     values = []
-    for task, chosen, variant in _calls(workload, selections):
+    for step in workload.program.steps:
+        task, variant = workload.task_of[step], _variant(workload, selections, step)
         own = (variant.size_values[var] for var in _variables(variant.func))
-        sizes = dict(zip(_variables(chosen.kernel.func), own, strict=True))
+        sizes = dict(zip(_variables(selections[task].kernel.func), own, strict=True))
         values += [substitute(amount, sizes) for amount in work[task]]
     return _evaluating(workload.program, values)
 
@@ -72,50 +78,97 @@ def _variables(func: PrimFunc) -> list[Var]:
     return [param for param in (*func.params, *func.sizes) if isinstance(param, Var)]
 
 
-def _calls(
-    workload: Workload, selections: Mapping[Task, Selection]
-) -> Iterator[tuple[Task, Selection, Variant]]:
-    for step in workload.program.steps:
-        task = workload.task_of[step]
-        yield task, selections[task], step.variants[task.kernels.index(selections[task].kernel)]
+def _variant(workload: Workload, selections: Mapping[Task, Selection], step: Step) -> Variant:
+    task = workload.task_of[step]
+    return step.variants[task.kernels.index(selections[task].kernel)]
 
 
-def run_function(
-    workload: Workload, selections: Mapping[Task, Selection], memory: MemoryPlan, weights: Weights
-) -> PrimFunc:
-    """One call for each step, with the clock read between them when profiling."""
-    program = workload.program
-    arrays = [*program.inputs, *(value for _, value in program.outputs)]
-    own: dict[Value, Buffer] = {value: Buffer(value.name, [0], "uint8") for value in arrays}
-    constants, arena = Buffer("weights", [0], "uint8"), Buffer("arena", [0], "uint8")
-    clock, profiling = Buffer("clock", [len(program.steps) + 1, 2], "int64"), Var("profiling")
+class RunWriter:
+    """Writes `run`: a call for each step, with the clock read between them when profiling."""
 
-    def tick(place: int) -> Stmt:
-        now = Const(time.CLOCK_MONOTONIC, "int32"), Address(clock, [Const(place), ZERO])
-        return If(profiling != 0, Evaluate(call_extern("int32", "clock_gettime", *now)))
+    def __init__(
+        self,
+        workload: Workload,
+        selections: Mapping[Task, Selection],
+        memory: MemoryPlan,
+        weights: Weights,
+    ) -> None:
+        self._workload, self._selections, self._memory, self._weights = (
+            workload,
+            selections,
+            memory,
+            weights,
+        )
+        program = workload.program
+        arrays = [*program.inputs, *(value for _, value in program.outputs)]
+        self._own = {value: Buffer(value.name, [0], "uint8") for value in arrays}
+        self._constants, self._arena = (
+            Buffer("weights", [0], "uint8"),
+            Buffer("arena", [0], "uint8"),
+        )
+        self._clock = Buffer("clock", [len(program.steps) + 1, 2], "int64")
+        self._profiling = Var("profiling")
+        self._ticks = itertools.count()
 
-    body = [tick(0)]
-    for number, (task, chosen, variant) in enumerate(_calls(workload, selections), start=1):
-        values, layouts = iter(variant.arguments), chosen.schedule.parameter_layouts
-        arguments = []
-        for place, param in enumerate((*variant.func.params, *variant.func.sizes)):
+    def functions(self, kernels: Mapping[str, PrimFunc]) -> dict[str, PrimFunc]:
+        """`run`, and the forms of the lowered `kernels` that it calls."""
+        program, called, body = self._workload.program, {}, [self._tick()]
+        for wave in program.waves():
+            names = [self._workload.task_of[step].name for step in wave]
+            parts = {name: form for name in names if (form := in_parts(kernels[name]))}
+            if sum(name in parts for name in names) < 2:
+                parts = {}
+            together, timed = [], []
+            for step, name in zip(wave, names, strict=True):
+                if name in parts:
+                    called[f"{name}.part"] = parts[name]
+                    together.append(step)
+                    timed += [self._side_by_side([step]), self._tick()]
+                else:
+                    called[name] = kernels[name]
+                    timed += [self._call(step, name), self._tick()]
+            if together:
+                alone = [
+                    self._call(s, n) for s, n in zip(wave, names, strict=True) if n not in parts
+                ]
+                timed = [
+                    If(
+                        self._profiling != 0,
+                        seq(timed),
+                        seq([*alone, self._side_by_side(together)]),
+                    )
+                ]
+            body += timed
+        buffers: list[Buffer | Var] = [self._constants, self._arena, self._clock]
+        params = (*self._own.values(), *program.sizes, *buffers, self._profiling)
+        return called | {RUN: PrimFunc(params, seq(body))}
+
+    def _tick(self) -> Stmt:
+        cell = Address(self._clock, [Const(next(self._ticks)), ZERO])
+        now = call_extern("int32", "clock_gettime", Const(time.CLOCK_MONOTONIC, "int32"), cell)
+        return If(self._profiling != 0, Evaluate(now))
+
+    def _side_by_side(self, steps: Sequence[Step]) -> Stmt:
+        part, parts = Var("part"), Const(PARTS_PER_THREAD * self._workload.context.threads)
+        calls = (
+            self._call(s, f"{self._workload.task_of[s].name}.part", part, parts) for s in steps
+        )
+        return For(part, parts, seq(calls), LoopKind.PARALLEL)
+
+    def _call(self, step: Step, name: str, *extra: Expr) -> Stmt:
+        variant = _variant(self._workload, self._selections, step)
+        sch = self._selections[self._workload.task_of[step]].schedule
+        values, arguments = iter(variant.arguments), []
+        for place, param in enumerate(variant.func.params):
             if isinstance(param, Var):
                 arguments.append(variant.size_values[param])
-            elif (value := next(values)) in own:
-                arguments.append(Address(own[value], [ZERO]))
+            elif (value := next(values)) in self._own:
+                arguments.append(Address(self._own[value], [ZERO]))
             elif value.is_constant:
-                after = chosen.schedule.func.buffers[place]
-                offset = weights.place(value, param, after, layouts.get(place, ()))
-                arguments.append(Address(constants, [Const(offset)], writable=False))
+                layouts = sch.parameter_layouts.get(place, ())
+                offset = self._weights.place(value, param, sch.func.buffers[place], layouts)
+                arguments.append(Address(self._constants, [Const(offset)], writable=False))
             else:
-                arguments.append(Address(arena, [memory.offsets[value]]))
-        body += [Evaluate(call_kernel(task.name, *arguments)), tick(number)]
-    params: tuple[Buffer | Var, ...] = (
-        *own.values(),
-        *program.sizes,
-        constants,
-        arena,
-        clock,
-        profiling,
-    )
-    return PrimFunc(params, seq(body))
+                arguments.append(Address(self._arena, [self._memory.offsets[value]]))
+        sizes = (variant.size_values[size] for size in variant.func.sizes)
+        return Evaluate(call_kernel(name, *arguments, *extra, *sizes))

@@ -2,17 +2,19 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright import te
-from tilewright.graph.ir import Value, in_order
-from tilewright.ops import movement, product
+from tilewright.graph.ir import Value, cell_total, in_order
+from tilewright.ops import movement, product, window
 from tilewright.ops.operator import Kind
 from tilewright.tir.analyzer import Analyzer
-from tilewright.tir.expr import Expr, Load, Var
+from tilewright.tir.expr import ONE, ZERO, Expr, Load, Var
 from tilewright.tir.linear import factors, linear
 from tilewright.tir.visit import substitute
 
+LARGE_CELLS = 1 << 16
 DEPTH = 32  # the longest chain of nodes in one kernel
 
 
@@ -61,12 +63,14 @@ def _affine_source(value: Value) -> Value:
     return source
 
 
-def _operands_in_memory(value: Value) -> list[Value]:
+def _operands_in_memory(value: Value, users: Mapping[Value, list[Value]]) -> list[Value]:
     """What must be stored for a contraction to read its operands with plain loads."""
     if "windows" not in value.attrs:
         operands = value.inputs[1:] if value.op is product.attention else value.inputs
         return [_affine_source(operand) for operand in operands]
     x, *weights = value.inputs
+    if x.op is movement.concat and len(users[x]) == 1:  # the kernel's first block joins them
+        return [*x.inputs, *weights]
     source = _affine_source(x)  # the kernel's first block lays out a graph input
     return [x if unreshaped(source).node else source, *weights]
 
@@ -89,18 +93,21 @@ class _Fusion:
         for value in self.values:
             for operand in dict.fromkeys(value.inputs):
                 self.users[operand].append(value)
+        self.outputs = set(outputs)
         self.stored = set(outputs)
+        self.anchors: dict[Value, Value] = {}  # by the end of their epilogues
         self.claimed: set[Value] = set()  # anchors and their epilogues
         self.row_ranks: dict[Value, int | None] = {}  # by root; None for an anchor's kernel
 
     def run(self) -> list[Value]:
         for value in self.values:
             if value.kind is Kind.CONTRACTION:
-                self.stored.update(map(unreshaped, _operands_in_memory(value)))
+                self.stored.update(map(unreshaped, _operands_in_memory(value, self.users)))
         for value in reversed(self.values):
             if is_anchor(value):
                 self.claim_epilogue(value)
         self.place_the_rest()
+        self.stored -= {x for x in self.stored - self.outputs if self.feeds_pointwise(x)}
         return [value for value in self.values if value.node and value in self.stored]
 
     def claim_epilogue(self, anchor: Value) -> None:
@@ -132,6 +139,22 @@ class _Fusion:
                 heapq.heappush(queue, self.position[user])
         self.claimed.update(taken[:end])
         self.stored.add(taken[end - 1])
+        self.anchors[taken[end - 1]] = anchor
+
+    def feeds_pointwise(self, value: Value) -> bool:
+        """Whether `value` is a large depthwise result that only a 1x1 convolution reads.
+
+        The two then share a kernel, whose schedule can pass it on tile by tile, or whole.
+        """
+        anchor, readers = self.anchors.get(value), self.users[value]
+        if anchor is None or anchor.op is not window.conv or anchor.inputs[1].shape[-2] is not ONE:
+            return False
+        if len(readers) != 1 or (reader := readers[0]).op is not window.conv:
+            return False
+        taps = {(w.size, w.stride, w.before, w.after) for w in reader.attrs["windows"]}
+        pointwise = taps == {(1, 1, ZERO, ZERO)} and reader.attrs["groups"] == 1
+        alone = reader.inputs[0] is value and reader.inputs[1].shape[-2] is not ONE
+        return pointwise and alone and cell_total(value) >= LARGE_CELLS
 
     @staticmethod
     def joins(

@@ -8,7 +8,7 @@ from tilewright.graph.fusion import is_anchor, is_view, unreshaped
 from tilewright.graph.inline import inline
 from tilewright.graph.ir import Value, apply, in_order, scalar
 from tilewright.graph.program import Step, Variant
-from tilewright.ops import product, window, winograd
+from tilewright.ops import movement, product, window, winograd
 from tilewright.ops.operator import KEEP, stage
 from tilewright.ops.sizes import Shape, static
 from tilewright.te import Stage, Tensor
@@ -34,6 +34,10 @@ def build_step(root: Value, stored: Container[Value]) -> Step:
         for tile in winograd.PAIRS:
             swaps = {value: _as_winograd(value, tile)}
             variants.append(_variant(f"winograd{tile}", nodes, stored, swaps))
+    for value in nodes:
+        if _suits_planes(value, nodes):
+            swaps = {value: apply(window.conv, *value.inputs, **value.attrs, planar=True)}
+            variants.append(_variant("planar", nodes, stored, swaps))
     sources = list(dict.fromkeys(name for value in nodes for name in value.sources))
     return Step(_step_name(nodes), sources, variants)
 
@@ -42,6 +46,14 @@ def _step_name(nodes: list[Value]) -> str:
     working = [value for value in nodes if not is_view(value)] or nodes
     ordered = [*filter(is_anchor, reversed(working)), *working]
     return "_".join(list(dict.fromkeys(v.op.name for v in ordered if v.op))[:NAME_PARTS])
+
+
+def _suits_planes(value: Value, nodes: list[Value]) -> bool:
+    """Whether a convolution may gain by keeping channels first, as its input or output has them."""
+    if value.op is not window.conv or all(extent is ONE for extent in value.shape[1:-1]):
+        return False
+    alone = sum(map(is_anchor, nodes)) == 1
+    return alone and any(node.op is movement.transpose for node in nodes)
 
 
 def _suits_winograd(value: Value) -> bool:
@@ -66,7 +78,7 @@ def _as_winograd(conv: Value, tile: int) -> Value:
 def _variant(
     name: str, nodes: list[Value], stored: Container[Value], swaps: Mapping[Value, Value]
 ) -> Variant:
-    """The kernel with some nodes swapped for others. Those keep the axes that they define."""
+    """The kernel with some nodes swapped for others. Winograd's keeps the axes that it defines."""
     parameters: dict[tuple[Value, Shape], Tensor] = {}
     tensors: dict[Value, Tensor] = {}
 
@@ -90,7 +102,7 @@ def _variant(
         tensors[value] = node.op(*operands, **node.attrs)
     output, inputs = inline(tensors[nodes[-1]]), list(parameters.values())
     output.name = "out"
-    if not swaps:
+    if not any(swap.op is winograd.winograd_conv for swap in swaps.values()):
         output, inputs = collapse(output, inputs)
     arguments = [*(value for value, _ in parameters), nodes[-1]]
     buffers, sizes = _name_extents([*inputs, output])

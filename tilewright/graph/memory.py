@@ -34,22 +34,22 @@ def _choose(free: list[_Slot], size: Expr) -> _Slot:
 
 
 def plan_memory(program: Program) -> MemoryPlan:
-    """Give each intermediate value a slot that is free from its step to its last reader."""
-    calls = [step.variants[0].arguments for step in program.steps]
-    last_use = {value: place for place, arguments in enumerate(calls) for value in arguments}
+    """Give each intermediate value a slot that is free from its wave to its last reader's."""
+    waves = [[step.variants[0].arguments for step in wave] for wave in program.waves()]
+    last_use = {x: place for place, calls in enumerate(waves) for call in calls for x in call}
     outputs = {value for _, value in program.outputs}
     slots: dict[Value, _Slot] = {}
     free: list[_Slot] = []  # the latest first
-    for place, arguments in enumerate(calls):
-        if (value := arguments[-1]) not in outputs:
+    for place, calls in enumerate(waves):
+        for value in (call[-1] for call in calls if call[-1] not in outputs):
             raw = cell_count([*value.shape, dtypes.itemsize(value.dtype)])
             size = simplify(ceildiv(raw, ALIGNMENT) * ALIGNMENT)
             slot = _choose(free, size)
             slot.grow(size)
             slots[value] = slot
             free = [other for other in free if other is not slot]
-        dead = [x for x in dict.fromkeys(arguments) if x in slots and last_use[x] == place]
-        free = [slots[x] for x in dead] + free
+        used = dict.fromkeys(x for call in calls for x in call)
+        free = [slots[x] for x in used if x in slots and last_use[x] == place] + free
     starts: dict[_Slot, Expr] = {}
     total: Expr = ZERO
     for slot in dict.fromkeys(slots.values()):

@@ -45,6 +45,19 @@ class Program:
     checks: list[tuple[Expr, str]]
     steps: list[Step]
 
+    def waves(self) -> list[list[Step]]:
+        """The steps in runs, within which none reads what another writes."""
+        waves: list[list[Step]] = []
+        written: set[Value] = set()
+        for step in self.steps:
+            *inputs, output = step.variants[0].arguments
+            if not waves or not written.isdisjoint(inputs):
+                waves.append([])
+                written = set()
+            waves[-1].append(step)
+            written.add(output)
+        return waves
+
 
 @dataclass(slots=True, eq=False)
 class MemoryPlan:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from tilewright.graph.algebra import as_product, per_channel
+from tilewright.graph.causal import skip_hidden
 from tilewright.graph.ir import Graph, Value, apply, credit, rewrite, scalar, with_inputs
 from tilewright.ops import elementwise, movement, product, reduction
 from tilewright.ops.elementwise import add, multiply
@@ -61,7 +62,8 @@ def _fuse_attention(value: Value, uses: Counter[Value]) -> Value | None:
         scores := _tidy_scores(shares.inputs[0], uses)
     ):
         return None
-    fused = apply(product.attention, scores, values, zero_nan=bool(guard))
+    scores, diagonal = skip_hidden(scores)
+    fused = apply(product.attention, scores, values, zero_nan=bool(guard), diagonal=diagonal)
     return credit(fused, (name for part in (shares, *guard, value) for name in part.sources))
 
 

@@ -70,7 +70,7 @@ def _checked_cell(
 ) -> tuple[Expr, ...]:
     def checked(index: Expr, extent: Expr) -> Expr:
         index = _shifted_ramp(index)
-        if all(is_index(end) and _inside(end, extent, analyzer) for end in _ends(index)):
+        if all(is_index(end) and is_inside(end, extent, analyzer) for end in _ends(index)):
             return index
         inside = all_of([index >= 0, index < extent])
         return require(
@@ -99,10 +99,10 @@ def _ends(index: Expr) -> list[Expr]:
     return [base, base + stride * (dtypes.lanes(index.dtype) - 1)]
 
 
-def _inside(index: Expr, extent: Expr, analyzer: Analyzer) -> bool:
+def is_inside(index: Expr, extent: Expr, analyzer: Analyzer) -> bool:
     if analyzer.within(linear(index), linear(extent)):
         return True
     match index:  # the coarsest digit of a fused loop
         case Binary("//", whole, divisor) if analyzer.nonnegative(linear(divisor)):
-            return _inside(whole, extent * divisor, analyzer)
+            return is_inside(whole, extent * divisor, analyzer)
     return False

@@ -18,12 +18,12 @@ from tilewright.tir import (
     Stmt,
     Var,
 )
-from tilewright.tir.expr import DIVISIONS, TRUE, Const
+from tilewright.tir.expr import DIVISIONS, TRUE, Const, negate
 from tilewright.tir.facts import slack
 from tilewright.tir.intrinsics import all_of, conjuncts, minimum
 from tilewright.tir.linear import Linear, linear
 from tilewright.tir.stmt import guarded, seq
-from tilewright.tir.visit import rewrite, subexpressions, with_children
+from tilewright.tir.visit import find_all, rewrite, subexpressions, substitute, with_children
 
 
 def hoist_guards(func: PrimFunc, target: Target) -> Stmt:
@@ -33,7 +33,9 @@ def hoist_guards(func: PrimFunc, target: Target) -> Stmt:
     for i in range(8): if j + i < n: S   ->   for i in range(min(8, n - j)): S
     """
     analyzer = Analyzer.of(func)
-    return simplify_stmt(rewrite(simplify_stmt(func.body, analyzer), _hoist), analyzer)
+    body = simplify_stmt(func.body, analyzer)
+    lanes = {loop.var for loop in find_all(body, For) if loop.kind is LoopKind.VECTORIZED}
+    return simplify_stmt(rewrite(body, lambda stmt: _hoist(stmt, lanes)), analyzer)
 
 
 def movable(condition: Expr) -> bool:
@@ -59,9 +61,9 @@ def peel(stmt: Stmt) -> tuple[list[Expr], Stmt]:
     return list(dict.fromkeys(guards)), stmt
 
 
-def _hoist(stmt: Stmt) -> Stmt:
+def _hoist(stmt: Stmt, lanes: set[Var]) -> Stmt:
     if isinstance(stmt, For):
-        return _hoist_from_loop(stmt)
+        return _hoist_from_loop(stmt, lanes)
     if isinstance(stmt, Allocate | Attr):
         guards, body = peel(stmt.body)
         return guarded(all_of(guards), with_children(stmt, [body]))
@@ -76,7 +78,7 @@ def _hoist(stmt: Stmt) -> Stmt:
     return stmt
 
 
-def _hoist_from_loop(loop: For) -> Stmt:
+def _hoist_from_loop(loop: For, lanes: set[Var]) -> Stmt:
     guards, body = peel(loop.body)
     if not guards:
         return loop
@@ -87,10 +89,12 @@ def _hoist_from_loop(loop: For) -> Stmt:
             continue
         if (limit := upper_limit(guard, loop.var)) is not None:
             room, step = limit
-            if loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL):
+            if loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL) and lanes.isdisjoint(guard.vars):
                 extent = minimum(extent, (room + step).expr() // step)
                 guard = TRUE
             outside.append(room.expr() >= 0)  # it holds at the first step, or at none
+        elif isinstance(loop.extent, Const) and upper_limit(negate(guard), loop.var):
+            outside.append(substitute(guard, {loop.var: loop.extent - 1}))  # likewise at the last
         inside.append(guard)
     return guarded(
         all_of(outside), replace(loop, extent=extent, body=guarded(all_of(inside), body))

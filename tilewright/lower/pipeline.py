@@ -14,8 +14,10 @@ from tilewright.lower.registers import promote_accumulators
 from tilewright.lower.simplify import simplify
 from tilewright.lower.storage import compact_buffers, sink_allocations
 from tilewright.lower.tiles import separate_tiles
+from tilewright.lower.transpose import transpose_tiles
 from tilewright.lower.unroll import mark_small_loops, unroll_loops
 from tilewright.lower.vectorize import fit_vectors, fold_lanes, vectorize_loops
+from tilewright.lower.zeros import skip_zero_terms
 from tilewright.target import Target, resolve
 from tilewright.tir import IRModule, PrimFunc, Stmt
 from tilewright.tir.verify import verify
@@ -41,7 +43,9 @@ PASSES = [
     Pass(1, "CompactBuffers", compact_buffers),
     Pass(1, "LowerOpaqueBlock", lower_opaque_block),
     Pass(2, "MarkSmallLoops", mark_small_loops),
+    Pass(2, "SkipZeroTerms", skip_zero_terms),
     Pass(2, "FitVectors", fit_vectors),
+    Pass(2, "TransposeTiles", transpose_tiles),
     Pass(2, "PromoteAccumulators", promote_accumulators),
     Pass(2, "HoistGuards", hoist_guards),
     Pass(2, "InsertPrefetches", insert_prefetches),

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from tilewright.lower.bounds import is_inside
+from tilewright.lower.guards import peel
 from tilewright.lower.simplify import descend
 from tilewright.lower.unroll import tile_steps
 from tilewright.target import Target
@@ -13,11 +16,13 @@ from tilewright.tir import (
     Allocate,
     Analyzer,
     Buffer,
+    Call,
     Const,
     Expr,
     For,
     If,
     Let,
+    Load,
     LoopKind,
     PrimFunc,
     Seq,
@@ -25,15 +30,17 @@ from tilewright.tir import (
     Store,
     Var,
     While,
+    dtypes,
 )
-from tilewright.tir.access import Access, accesses
-from tilewright.tir.expr import ZERO
-from tilewright.tir.facts import is_index
+from tilewright.tir.access import Access, accesses, span
+from tilewright.tir.expr import ZERO, select
+from tilewright.tir.facts import is_index, slack
 from tilewright.tir.intrinsics import all_of, conjuncts
 from tilewright.tir.linear import linear
 from tilewright.tir.stmt import NOTHING, guarded, seq
-from tilewright.tir.visit import find_all, redirect, substitute, walk
+from tilewright.tir.visit import find_all, redirect, subexpressions, substitute, walk
 
+REGISTERS = "registers"  # the scope of the buffers that this pass makes
 MAX_CELLS = 1024  # twice the largest register file
 
 
@@ -47,16 +54,15 @@ def promote_accumulators(func: PrimFunc, target: Target) -> Stmt:
     Once unrolled, `R` has only constant indices, which is what LLVM needs to hold it in registers.
     If the cells were set to a constant just before the loop, `R` is set to it instead.
     """
-    in_registers: set[Buffer] = set()
 
     def visit(stmt: Stmt, analyzer: Analyzer) -> Stmt:
-        if isinstance(stmt, Allocate) and _has_constant_indices(stmt):
-            in_registers.add(stmt.buffer)
         parts: list[Stmt] = [NOTHING]
         for part in stmt.stmts if isinstance(stmt, Seq) else (stmt,):
-            if tile := _accumulators(part, in_registers, analyzer):
+            if tile := _accumulators(part, analyzer):
                 parts[-1:] = tile.promoted(parts[-1], analyzer)
                 parts[-1] = visit(parts[-1], analyzer)
+            elif isinstance(part, For) and part.kind is LoopKind.VECTORIZED:
+                parts.append(part)  # each lane would need registers of its own
             else:
                 parts.append(descend(part, analyzer, visit))
         return seq(parts)
@@ -78,18 +84,57 @@ class _Accumulators:
         """What takes the place of the loop and of the statement before it."""
         buffer, slot = self.buffer, tuple(loop.var for loop in self.tile)
         extents = [loop.extent for loop in self.tile]
-        registers = Buffer(f"{buffer.name}_registers", extents, buffer.dtype, "local")
-        if start := self._constant_start(previous, analyzer):
-            previous, (value, written) = NOTHING, start
-            fill: Stmt = Store(registers, slot, value)
+        registers = Buffer(f"{buffer.name}_registers", extents, buffer.dtype, REGISTERS)
+        facts = analyzer.bind_all((loop.var, loop.extent) for loop in self.tile)
+        result: Expr = registers[slot]
+        if start := self._constant_start(previous, facts):
+            previous, (first, written) = NOTHING, start
+            if not facts.assume(written).proves(self.touched):
+                result = select(self.touched, result, first)
         else:
             written = self.touched
-            fill = guarded(written, Store(registers, slot, buffer[self.cell]))
-        drain = guarded(written, Store(buffer, self.cell, registers[slot]))
+            first = select(written, buffer[self.cell], Const(0, buffer.dtype))
         update = redirect(self.loop, buffer, registers, lambda _: slot)
-        return [previous, Allocate(registers, seq([self._over(fill), update, self._over(drain)]))]
+        steps = [
+            self._over(Store(registers, slot, first)),
+            self._widened(update, registers, written, analyzer),
+            self._over(guarded(written, Store(buffer, self.cell, result))),
+        ]
+        return [previous, Allocate(registers, seq(steps))]
 
-    def _constant_start(self, init: Stmt, analyzer: Analyzer) -> tuple[Const, Expr] | None:
+    def _widened(self, stmt: Stmt, registers: Buffer, written: Expr, analyzer: Analyzer) -> Stmt:
+        """Update cells that are never used too, if that is harmless, so that masks fall away.
+
+        At a ragged edge that makes whole vectors. Across a diagonal it makes a whole tile.
+        """
+        guards, store = peel(stmt)
+        if not (guards and isinstance(store, Store) and store.buffer is registers):
+            return descend(
+                stmt, analyzer, lambda child, facts: self._widened(child, registers, written, facts)
+            )
+
+        def widest(guard: Expr) -> Expr:
+            if not analyzer.assume(self.touched).proves(guard):
+                return guard
+            edge = analyzer.assume(written).proves(guard)
+            loops = {
+                x.var: x.extent for x in self.tile if x.kind is LoopKind.VECTORIZED or not edge
+            }
+            room = slack(guard)
+            ends = room and span(room.expr(), loops, analyzer)
+            return ends[1].expr() >= 0 if ends else guard
+
+        wider = all_of(map(widest, guards))
+        inside = partial(is_inside, analyzer=analyzer.assume(wider))
+        harmless = dtypes.is_float(registers.dtype) and all(
+            all(map(inside, part.indices, part.buffer.shape))
+            if isinstance(part, Load)
+            else not isinstance(part, Call) and (is_index(part) or dtypes.is_float(part.dtype))
+            for part in subexpressions(store.value)
+        )
+        return guarded(wider, store) if harmless else stmt
+
+    def _constant_start(self, init: Stmt, facts: Analyzer) -> tuple[Expr, Expr] | None:
         """If all that `init` does is set these cells to a constant: that, and its guard."""
         loops, guards = [], []
         while (isinstance(init, For) and not init.annotations) or (
@@ -107,7 +152,6 @@ class _Accumulators:
         if [loop.extent for loop in loops] != [loop.extent for loop in self.tile]:
             return None
         ours = {theirs.var: loop.var for theirs, loop in zip(loops, self.tile, strict=True)}
-        facts = analyzer.bind_all((loop.var, loop.extent) for loop in self.tile)
         written = facts.simplify(substitute(all_of(guards), ours))
         pairs = zip(init.indices, self.cell, strict=True)
         same = all(facts.equal(substitute(theirs, ours), index) for theirs, index in pairs)
@@ -123,24 +167,12 @@ class _Accumulators:
         return body
 
 
-def _has_constant_indices(allocate: Allocate) -> bool:
-    for access in accesses(allocate.body, allocate.buffer):
-        tile = {loop.var for loop in access.loops if tile_steps(loop)}
-        if access.indices is None or not all(
-            is_index(i) and i.vars <= tile for i in access.indices
-        ):
-            return False
-    return True
-
-
-def _accumulators(
-    loop: Stmt, in_registers: set[Buffer], analyzer: Analyzer
-) -> _Accumulators | None:
+def _accumulators(loop: Stmt, analyzer: Analyzer) -> _Accumulators | None:
     if not (isinstance(loop, For) and loop.kind is LoopKind.SERIAL):
         return None
     for store in find_all(loop.body, Store):
         buffer = store.buffer
-        if buffer in in_registers or buffer not in store.value.buffers:
+        if buffer.scope == REGISTERS or buffer not in store.value.buffers:
             continue
         if any(loop.var in index.vars or not is_index(index) for index in store.indices):
             continue

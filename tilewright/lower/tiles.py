@@ -27,7 +27,7 @@ from tilewright.tir.expr import negate
 from tilewright.tir.facts import slack
 from tilewright.tir.intrinsics import all_of, conjuncts
 from tilewright.tir.stmt import guarded, seq
-from tilewright.tir.visit import children, subexpressions
+from tilewright.tir.visit import children, rewrite, subexpressions
 
 MAX_NESTING = 3  # each separation may double the code
 
@@ -38,6 +38,7 @@ class _Guard:
 
     test: Expr
     border: bool  # it chooses a value, as padding does, rather than skipping work
+    uniform: bool  # it is the same throughout the tile
 
 
 def separate_tiles(func: PrimFunc, target: Target) -> Stmt:
@@ -62,12 +63,15 @@ def separate_tiles(func: PrimFunc, target: Target) -> Stmt:
         tails = list(dict.fromkeys(guard.test for guard in decided if not guard.border))
         # Take the test that settles the most others, as the last vector's does for a row.
         tails.sort(key=lambda test: -sum(map(analyzer.assume(test).proves, tails)))
-        tests = tails[:1] or list(dict.fromkeys(guard.test for guard in decided))
+        # Of the borders that cross a tile, most fold away once it is unrolled.
+        borders = [guard for guard in decided if guard.uniform] or decided
+        tests = tails[:1] or list(dict.fromkeys(guard.test for guard in borders))
         before, middle, after = _narrow(stmt, analyzer, tests)
 
         def version(condition: Expr, budget: int) -> Stmt:
             facts = analyzer.assume(condition)
-            return visit(simplify_stmt(middle, facts), facts, budget, settled.union(tests))
+            body = simplify_stmt(_pinned(middle, condition, facts), facts)
+            return visit(body, facts, budget, settled.union(tests))
 
         full = all_of(tests)
         ragged = version(negate(full), budget - 1 if tails else 0)
@@ -75,6 +79,30 @@ def separate_tiles(func: PrimFunc, target: Target) -> Stmt:
         return seq([before, guarded(full, version(full, budget - 1), ragged), after])
 
     return visit(func.body, Analyzer.of(func), MAX_NESTING, frozenset())
+
+
+def _pinned(stmt: Stmt, condition: Expr, analyzer: Analyzer) -> Stmt:
+    """If `condition` can only just hold, as for a last tile, put its sum's value in the guards."""
+    room = slack(condition)
+    if room is None or not room.terms or not analyzer.nonnegative(-room):
+        return stmt
+    atom, weight = next(iter(room.terms.items()))
+
+    def known(guard: Expr) -> Expr:
+        form = slack(guard)
+        scale = form.terms.get(atom, 0) // weight if form else 0
+        if form and scale and all(form.terms.get(a) == c * scale for a, c in room.terms.items()):
+            return form.plus(room, -scale).expr() >= 0
+        return guard
+
+    def change(inner: Stmt) -> Stmt:
+        if isinstance(inner, If):
+            return guarded(
+                all_of(map(known, conjuncts(inner.condition))), inner.body, inner.otherwise
+            )
+        return inner
+
+    return rewrite(stmt, change)
 
 
 def _narrow(stmt: Stmt, analyzer: Analyzer, tests: list[Expr]) -> tuple[Stmt, Stmt, Stmt]:
@@ -114,7 +142,7 @@ def _guards(
         if not unknown.isdisjoint(part.vars):
             yield None
         elif (test := _throughout(part, tile, analyzer)) is not None:
-            yield _Guard(test, border=isinstance(stmt, Store))
+            yield _Guard(test, isinstance(stmt, Store), part.vars.isdisjoint(tile))
     for child in children(stmt):
         yield from _guards(child, analyzer, tile, unknown)
 

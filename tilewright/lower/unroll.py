@@ -6,8 +6,10 @@ from dataclasses import replace
 from tilewright.errors import ProgramError
 from tilewright.lower.blocks import carrying
 from tilewright.lower.guards import peel, upper_limit
+from tilewright.lower.simplify import descend
 from tilewright.target import Target
 from tilewright.tir import (
+    Analyzer,
     Attr,
     Binary,
     Broadcast,
@@ -18,6 +20,7 @@ from tilewright.tir import (
     LoopKind,
     PrimFunc,
     Ramp,
+    Select,
     Stmt,
     Store,
     dtypes,
@@ -25,7 +28,14 @@ from tilewright.tir import (
 from tilewright.tir.expr import FALSE, TRUE
 from tilewright.tir.intrinsics import all_of, conjuncts
 from tilewright.tir.stmt import NOTHING, guarded, seq
-from tilewright.tir.visit import children, map_children, rewrite, substitute, walk
+from tilewright.tir.visit import (
+    children,
+    expr_rewriter,
+    map_children,
+    rewrite,
+    subexpressions,
+    substitute,
+)
 
 AUTO_UNROLL = "pragma_auto_unroll_max_step"
 MAX_NESTED = 32
@@ -75,7 +85,7 @@ def unroll_loops(func: PrimFunc, target: Target) -> Stmt:
 
     def change(stmt: Stmt) -> Stmt:
         if not (isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED):
-            return _fold_mask(stmt)
+            return stmt
         if not isinstance(stmt.extent, Const) or _steps(stmt, staying=1) > MAX_COPIES:
             return replace(stmt, kind=LoopKind.SERIAL)
         steps = [{stmt.var: Const(i)} for i in range(stmt.extent.value)]
@@ -88,17 +98,40 @@ def unroll_loops(func: PrimFunc, target: Target) -> Stmt:
                 )
         else:
             copies = seq(substitute(stmt.body, step) for step in steps)
-        masked = any(isinstance(inner, If) for inner in walk(stmt.body))
-        return carrying(stmt.annotations, rewrite(copies, _fold_mask) if masked else copies)
+        return carrying(stmt.annotations, copies)
 
-    return rewrite(func.body, change)
+    return _settle(rewrite(func.body, change), Analyzer.of(func))
 
 
-def _fold_mask(stmt: Stmt) -> Stmt:
-    """Drop the parts of a vector guard that have become true in every lane, or in none."""
-    if not isinstance(stmt, If):
-        return stmt
-    return guarded(all_of(map(_fold_lanes, conjuncts(stmt.condition))), stmt.body, stmt.otherwise)
+def _settle(stmt: Stmt, analyzer: Analyzer) -> Stmt:
+    """Decide the guards and the choices that unrolling has made decidable."""
+    if isinstance(stmt, If):
+        condition = _fold_mask(stmt.condition)
+        if isinstance(condition, Const):
+            return _settle(guarded(condition, stmt.body, stmt.otherwise), analyzer)
+        stmt = If(condition, stmt.body, stmt.otherwise)
+    elif isinstance(stmt, Store) and any(map(_is_border, subexpressions(stmt.value))):
+        settled = expr_rewriter(_fold_border, within=lambda expr: expr.buffers)
+        return Store(stmt.buffer, stmt.indices, analyzer.simplify(settled(stmt.value)))
+    return descend(stmt, analyzer, _settle)
+
+
+def _is_border(expr: Expr) -> bool:
+    return isinstance(expr, Select) and not expr.operands[0].buffers
+
+
+def _fold_border(expr: Expr) -> Expr:
+    return (
+        expr.rebuild([_fold_mask(expr.operands[0]), *expr.operands[1:]])
+        if _is_border(expr)
+        else expr
+    )
+
+
+def _fold_mask(condition: Expr) -> Expr:
+    """Drop the parts of a vector condition that are true in every lane, or in none."""
+    parts = [_fold_lanes(part) for part in conjuncts(condition)]
+    return FALSE if FALSE in set(parts) else all_of(part for part in parts if part is not TRUE)
 
 
 def _fold_lanes(condition: Expr) -> Expr:

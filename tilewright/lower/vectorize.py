@@ -25,13 +25,14 @@ from tilewright.tir import (
     While,
     dtypes,
 )
-from tilewright.tir.expr import ZERO, cast
+from tilewright.tir.expr import ONE, ZERO, cast
 from tilewright.tir.intrinsics import LANEWISE, call_llvm, ceildiv
 from tilewright.tir.linear import stride_along
 from tilewright.tir.stmt import guarded
 from tilewright.tir.visit import (
     expressions,
     find_all,
+    map_annotation,
     map_children,
     map_expressions,
     rewrite,
@@ -59,17 +60,20 @@ def fit_vectors(func: PrimFunc, target: Target) -> Stmt:
             return replace(loop, kind=LoopKind.SERIAL)
         widest = max((dtypes.itemsize(b.dtype) for b in used_buffers(loop.body)), default=8)
         lanes = target.vector_bytes // widest
+        if isinstance(loop.extent, Const) and loop.extent.value <= lanes:
+            lanes = 1 << (loop.extent.value - 1).bit_length()
+            if loop.extent.value in (0, lanes):
+                return loop
         count = ceildiv(loop.extent, lanes)
-        if isinstance(count, Const) and count.value <= 1:
-            return loop
         outer, lane = Var(f"{loop.var.name}_vector"), Var(f"{loop.var.name}_lane")
-        position = outer * lanes + lane
+        position = lane if count is ONE else outer * lanes + lane
         body = substitute(loop.body, {loop.var: position})
         if loop.extent % lanes is not ZERO:
             body = guarded(position < loop.extent, body)
         few = isinstance(count, Const) and count.value <= MAX_UNROLLED_VECTORS
         vector = For(lane, Const(lanes), body, LoopKind.VECTORIZED, loop.annotations)
-        return For(outer, count, vector, LoopKind.UNROLLED if few else LoopKind.SERIAL)
+        kind = LoopKind.UNROLLED if few else LoopKind.SERIAL
+        return vector if count is ONE else For(outer, count, vector, kind)
 
     return rewrite(func.body, change)
 
@@ -77,6 +81,10 @@ def fit_vectors(func: PrimFunc, target: Target) -> Stmt:
 def _has_vector_form(loop: For) -> bool:
     """Whether all lanes can go through the body together."""
     varying = {loop.var}
+
+    def uniform(expr: Expr) -> Expr:
+        return expr if varying.isdisjoint(expr.vars) else ZERO
+
     for stmt in walk(loop.body):
         if isinstance(stmt, Allocate | While):
             return False
@@ -85,6 +93,7 @@ def _has_vector_form(loop: For) -> bool:
         if isinstance(stmt, For) and (
             stmt.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED)
             or not varying.isdisjoint(stmt.extent.vars)
+            or map_annotation(stmt.annotations, uniform) is not stmt.annotations
         ):
             return False
         if isinstance(stmt, Store) and all(varying.isdisjoint(i.vars) for i in stmt.indices):

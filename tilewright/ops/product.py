@@ -1,6 +1,6 @@
 """Matrix products, over leading axes that broadcast."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright import te
 from tilewright.errors import ModelError
@@ -15,7 +15,10 @@ from tilewright.tir.intrinsics import maximum
 LONG_PRODUCT = 16384  # a float product of a greater depth than this is added up in blocks
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _product(
+    a: Tensor, b: Tensor, counts: Callable[[Expr, Expr, Expr], Expr] | None = None
+) -> Tensor:
+    """`counts(i, j, k)` says which terms are not to be taken as zero."""
     if min(a.ndim, b.ndim) < 2 or a.dtype != b.dtype:
         raise ModelError("a product needs two matrices of one dtype")
     depth = agree(a.shape[-1], b.shape[-2], "cannot multiply the matrices")
@@ -24,7 +27,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     def term(at: Sequence[Expr], k: Expr) -> Expr:
         *batch, i, j = at
         left = a[(*broadcast_indices(a.shape[:-2], batch), i, k)]
-        return widened(left) * widened(b[(*broadcast_indices(b.shape[:-2], batch), k, j)])
+        value = widened(left) * widened(b[(*broadcast_indices(b.shape[:-2], batch), k, j)])
+        return select(counts(i, j, k), value, 0) if counts else value
 
     if isinstance(depth, Const) and depth.value > LONG_PRODUCT and dtypes.is_float(a.dtype):
         return blocked_sum("matmul", shape, depth, term)
@@ -34,19 +38,24 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator(Kind.CONTRACTION)
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return narrowed(_product(a, b), a.dtype)
+def matmul(a: Tensor, b: Tensor, *, diagonal: int | None = None) -> Tensor:
+    """With a `diagonal`, the columns past `row + diagonal` are left zero."""
+    counts = None if diagonal is None else lambda i, j, k: j <= i + diagonal
+    return narrowed(_product(a, b, counts), a.dtype)
 
 
 @operator(Kind.CONTRACTION)
-def attention(scores: Tensor, values: Tensor, *, zero_nan: bool) -> Tensor:
-    """`softmax(scores) @ values`, dividing last. `zero_nan` clears rows whose softmax is NaN."""
+def attention(scores: Tensor, values: Tensor, *, zero_nan: bool, diagonal: int | None) -> Tensor:
+    """`softmax(scores) @ values`, dividing last. `zero_nan` clears rows whose softmax is NaN.
+
+    With a `diagonal`, the keys past `query + diagonal` are known to have no share.
+    """
     terms = exponentials(scores, scores.ndim - 1)
     k = te.reduce_axis((0, scores.shape[-1]), "k")
     total = stage("sum", scores.shape[:-1], lambda *at: te.sum(terms[(*at, k)], k))
     # The largest term is 1, so only a row without keys has a smaller sum.
     scale = stage("reciprocal", total.shape, lambda *at: 1 / maximum(total[at], 1))
-    mixed = _product(terms, values)
+    mixed = _product(terms, values, None if diagonal is None else lambda i, j, k: k <= i + diagonal)
 
     def cell(*at: Expr) -> Expr:
         factor = scale[broadcast_indices(scale.shape, at[:-1])]

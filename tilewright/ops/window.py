@@ -1,11 +1,11 @@
 """Convolutions and pools, on tensors laid out as [batch, position..., channel]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.ops.movement import Pads, padded_cell, padded_shape
+from tilewright.ops.movement import Pads, padded_cell, padded_shape, transpose
 from tilewright.ops.operator import KEEP, Kind, operator, stage
 from tilewright.ops.reduction import narrowed, widened
 from tilewright.ops.sizes import Shape, agree, expect, simplify
@@ -39,22 +39,50 @@ def _names(rank: int) -> list[str]:
     return list("zyx"[-rank:]) if rank <= 3 else [f"x{axis}" for axis in range(rank)]
 
 
-def bordered(x: Tensor, borders: Pads, fill: Expr) -> Tensor:
+def _in_planes(
+    name: str,
+    shape: Sequence[Expr],
+    cell: Callable[..., Expr | te.Reduce],
+    axes: Sequence[str],
+    channels: int,
+    tag: str = "",
+) -> Tensor:
+    """A stage that keeps its last `channels` axes in memory right after its first, as a view."""
+    rank = len(shape)
+    order = [0, *range(rank - channels, rank), *range(1, rank - channels)]
+    back = [order.index(axis) for axis in range(rank)]
+    stored = stage(
+        name,
+        [shape[i] for i in order],
+        lambda *at: cell(*(at[i] for i in back)),
+        [axes[i] for i in order],
+        tag,
+    )
+    return transpose(stored, perm=back) if channels else stored
+
+
+def bordered(x: Tensor, borders: Pads, fill: Expr, planar: bool = False) -> Tensor:
     """`x` in memory, with a border around its positions."""
     pads = [(0, 0), *borders, (0, 0)]
     shape = padded_shape(x, pads)
-    if shape == x.shape and x.stage is None:
+    if shape == x.shape and (x.stage is None or planar):
         return x
     name, axes = "copy" if shape == x.shape else "pad", ["n", *_names(x.ndim - 2), "c"]
-    return stage(name, shape, lambda *at: padded_cell(x, pads, fill, at), axes, KEEP)
+    return _in_planes(
+        name, shape, lambda *at: padded_cell(x, pads, fill, at), axes, int(planar), KEEP
+    )
 
 
 class _Slide:
     """Windows on a padded tensor: `taps` run through one window, and `places` count them."""
 
-    def __init__(self, x: Tensor, windows: Sequence[Window], fill: Expr) -> None:
+    def __init__(
+        self, x: Tensor, windows: Sequence[Window], fill: Expr, planar: bool = False
+    ) -> None:
         self.windows = windows
-        self.padded = bordered(x, [(window.before, window.after) for window in windows], fill)
+        self.padded = bordered(
+            x, [(window.before, window.after) for window in windows], fill, planar
+        )
         self.places: Shape = tuple(map(Window.count, windows, x.shape[1:-1]))
         self.names = _names(len(windows))
         self.taps: list[ReduceAxis] = [
@@ -69,15 +97,20 @@ class _Slide:
 
 
 @operator(Kind.CONTRACTION)
-def conv(x: Tensor, weights: Tensor, *, windows: Sequence[Window], groups: int) -> Tensor:
-    """`weights` are laid out as [tap..., input channel of a group, output channel]."""
+def conv(
+    x: Tensor, weights: Tensor, *, windows: Sequence[Window], groups: int, planar: bool = False
+) -> Tensor:
+    """`weights` are laid out as [tap..., input channel of a group, output channel].
+
+    With `planar`, the work is laid out one channel after another, so that vectors run along a row.
+    """
     *_, inputs, channels = weights.shape
     if x.dtype != weights.dtype:
         raise ModelError(f"cannot convolve {x.dtype} with {weights.dtype}")
     agree(x.shape[-1], simplify(inputs * groups), "the weights do not fit the input's channels")
     expect(channels % groups == 0, f"{{}} output channels do not make {groups} groups", channels)
     outputs = simplify(channels // groups)
-    slide = _Slide(x, windows, Const(0, x.dtype))
+    slide = _Slide(x, windows, Const(0, x.dtype), planar)
     c = te.reduce_axis((0, inputs), "c")
 
     def cell(n: Expr, *at: Expr) -> te.Reduce:
@@ -85,8 +118,9 @@ def conv(x: Tensor, weights: Tensor, *, windows: Sequence[Window], groups: int) 
         weight = widened(weights[(*slide.taps, c, g * outputs + k)])
         return te.sum(slide.cell(n, place, g * inputs + c) * weight, [*slide.taps, c])
 
-    leading = (x.shape[0], *slide.places)
-    sums = stage("conv", (*leading, groups, outputs), cell, ["n", *slide.names, "g", "k"])
+    leading: Shape = (x.shape[0], *slide.places)
+    axes = ["n", *slide.names, "g", "k"]
+    sums = _in_planes("conv", (*leading, Const(groups), outputs), cell, axes, 2 * planar)
     return stage(
         "ungroup",
         (*leading, channels),

@@ -29,6 +29,7 @@ class Product:
     batch: int  # independent products that can go to different threads
     held: int  # those that cannot
     loads: Sequence[tuple[bool, bool]]  # whether each varies with the row, and with the vector
+    taps: int  # unrolled steps of a window that slides along the rows, which share their loads
     row_stride: int | None  # in bytes, of the operand that is broadcast; None if it is symbolic
     rows_bytes: int  # of all operands that vary with the row
     columns_bytes: int  # of all the others
@@ -45,8 +46,9 @@ def register_tiles(product: Product, target: Target) -> dict[tuple[int, int], fl
     """The cycles of the whole product for each (rows, vectors) that fits the registers."""
 
     def step(rows: int, vectors: int) -> float:
+        windows = (rows + product.taps - 1) / product.taps
         loads = sum(
-            (rows if by_row else 1) * (vectors if wide else 1) for by_row, wide in product.loads
+            (windows if by_row else 1) * (vectors if wide else 1) for by_row, wide in product.loads
         )
         streamed = vectors * target.vector_bytes / L2_BYTES_PER_CYCLE
         cycles = max(rows * vectors / 2, loads / 2, LATENCY, streamed) + 0.04 * (
@@ -60,16 +62,29 @@ def register_tiles(product: Product, target: Target) -> dict[tuple[int, int], fl
     height = product.rows[-1] if product.rows else 1
     steps = product.depth * product.batch * product.held * math.prod(product.rows[:-1])
     shared = any(wide and not by_row for by_row, wide in product.loads)
-    return {
-        (rows, vectors): sum(
-            count * times * (steps * step(r, v) + steps / product.depth * (10 + r * v))
-            for r, count in _pieces(height, rows)
-            for v, times in _pieces(product.vectors, vectors)
-        )
-        for vectors in range(1, min(product.vectors, 8) + 1)
-        for rows in range(1, min(height, 16) + 1)
-        if rows * vectors + (vectors if shared and rows > 1 else 1) + 1 <= target.vector_registers
-    }
+    costs = {}
+    for vectors in range(1, min(product.vectors, 8) + 1):
+        for rows in range(1, min(height, 16) + 1):
+            operands = vectors if shared and rows > 1 else 1
+            if product.taps > 1:
+                operands = (shared + 1) * product.taps * vectors
+            if rows * vectors + operands + 1 > target.vector_registers and (rows, vectors) != (
+                1,
+                1,
+            ):
+                continue
+            tiles = [
+                (r, v, m * n)
+                for r, m in _pieces(height, rows)
+                for v, n in _pieces(product.vectors, vectors)
+            ]
+            cycles = sum(
+                n * steps * (step(r, v) + (10 + r * v) / product.depth) for r, v, n in tiles
+            )
+            costs[rows, vectors] = cycles * (
+                1 + 0.015 * len(tiles)
+            )  # each kind of tile is more code
+    return costs
 
 
 def block_sizes(extents: Sequence[int]) -> list[int]:

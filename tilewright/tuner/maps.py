@@ -39,6 +39,25 @@ def tile_map(
             spatial.remove(vector)
             selecting.append(vector)
             vector = None
+        elif across := _transposing(stage, spatial, vector):
+            side = (
+                min(stage.lanes, 1 << (vector.extent - 1).bit_length())
+                if vector.static
+                else stage.lanes
+            )
+            tiles, rows = cut(sch, across, side)
+            pieces, lanes = cut(sch, vector, side)
+            others = [loop for loop in spatial if loop not in (across, vector)]
+            spatial = [
+                loop
+                for loop in (
+                    *others,
+                    *((pieces, tiles) if vector.extent > across.extent else (tiles, pieces)),
+                    lanes,
+                )
+                if loop
+            ]
+            selecting, vector = [*selecting, *([rows] if rows else [])], lanes
     if vector:
         spatial.remove(vector)
         if vector.axes <= separable and (stage.selectors or not in_task):
@@ -62,9 +81,20 @@ def tile_map(
     if outer and (stage.selectors or not in_task):
         nest.for_producers = nest.for_consumers = outer[-1].handle
         nest.parallel = [] if in_task else handles(*outer)
-    elif worth_unrolling and not (reducing or stage.selectors) and _is_small(stage, loops):
+    elif worth_unrolling and not (reducing or selecting) and _is_small(stage, loops):
         nest.unrolled += handles(*spatial)
     return nest
+
+
+def _transposing(stage: Stage, loops: Sequence[Loop], vector: Loop) -> Loop | None:
+    """The loop along which the loads that `vector` would gather are adjacent."""
+    assert stage.last_axis is not None
+    gathered = stage.strided_along(stage.last_axis)
+    for loop in loops:
+        adjacent = all(stage.stride(load, axis) == 1 for load in gathered for axis in loop.axes)
+        if loop is not vector and adjacent and loop.extent >= 4:
+            return loop
+    return None
 
 
 def _is_small(stage: Stage, loops: Sequence[Loop]) -> bool:

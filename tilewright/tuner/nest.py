@@ -61,8 +61,12 @@ def cut(sch: Schedule, loop: Loop, size: int) -> tuple[Loop | None, Loop | None]
     )
 
 
+def present(*loops: Loop | None) -> list[Loop]:
+    return [loop for loop in loops if loop]
+
+
 def handles(*loops: Loop | None) -> list[LoopRV]:
-    return [loop.handle for loop in loops if loop]
+    return [loop.handle for loop in present(*loops)]
 
 
 def choose(sch: Schedule, costs: Mapping[Any, float]) -> Any:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule
-from tilewright.tir import Load
+from tilewright.tir import Load, Select
 from tilewright.tuner.nest import choose, own_loops
 from tilewright.tuner.reductions import shared_operand, weight_index
 from tilewright.tuner.stages import Context, Stage, stages_of
@@ -15,6 +15,7 @@ CHAINS = 4  # independent sums that hide the latency of one
 
 def prepare(sch: Schedule, context: Context) -> set[str]:
     """Returns the names of the new blocks that only fold the lanes of a partial result."""
+    _inline_borders(sch, stages_of(sch.func, context))
     folds = set()
     for stage in stages_of(sch.func, context):
         if not stage.reduced:
@@ -26,6 +27,27 @@ def prepare(sch: Schedule, context: Context) -> set[str]:
             elif stage.store.buffer in sch.func.buffers:
                 sch.cache_write(sch.get_block(stage.name), 0, "local")
     return folds
+
+
+def _inline_borders(sch: Schedule, stages: list[Stage]) -> None:
+    """Pad on the fly where a copy would cost as much as the work: for loads of whole vectors."""
+    for stage in stages:
+        readers = [other for other in stages if other.reads(stage)]
+        if not isinstance(value := stage.store.value, Select) or len(readers) != 1:
+            continue
+        (reader,), axis = readers, stage.last_axis
+        wide = all(reader.last_axis in load.vars for load in reader.reads(stage))
+        if not (reader.reduced and wide and axis is not None) or stage.strided_along(axis):
+            continue
+        reused = shared_operand(reader) in set(reader.reads(stage))
+        masked = axis in value.operands[0].vars
+        if (
+            len(stage.loads) == 1
+            and not reused
+            and choose(sch, {True: 1.1 if masked else 1, False: 1.05})
+        ):
+            with suppress(ScheduleError):
+                sch.compute_inline(sch.get_block(stage.name))
 
 
 def _read_index(stage: Stage, load: Load) -> int:

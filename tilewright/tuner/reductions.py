@@ -10,15 +10,17 @@ Products, convolutions, pools and row sums all get this nest. Parts with one ste
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 
 from tilewright.schedule import BlockRV, Schedule
 from tilewright.tir import Expr, Load, Var, dtypes
 from tilewright.tir.linear import linear
 from tilewright.tuner.estimate import Product, Staging, block_shape, register_tiles, task_shapes
-from tilewright.tuner.nest import Loop, Nest, choose, choose_each, cut, handles
+from tilewright.tuner.nest import Loop, Nest, choose, choose_each, cut, handles, present
 from tilewright.tuner.stages import Stage
 
 MAX_UNROLLED_UPDATES = 100
+MAX_TAPS = 11
 BUSY_STEP = 32  # with this many updates, a loop's own instructions cost nothing
 
 
@@ -56,11 +58,16 @@ class ReductionTiler:
         self.rows = [x for x in spatial if self.shared is None or not x.axes & self.shared.vars]
         self.batch = [x for x in spatial if x not in self.rows and x.axes <= separable]
         self.held = [x for x in spatial if x not in self.rows and x not in self.batch]
-        self.product = self._describe()
-
-    def _describe(self) -> Product:
-        stage = self.stage
+        self.splits_columns = self.columns.axes <= separable
+        # Pools and depthwise convolutions read each vector only for a few neighbouring rows.
         row_axes = self.rows[-1].axes if self.rows else frozenset()
+        self.streams = any(stage.last_axis in x.vars and x.vars & row_axes for x in stage.loads)
+        taps = [x for x in self._taps(self.rows[-1:]) if x.static and x.extent <= MAX_TAPS]
+        self.sliding = taps[-1] if self.streams and taps else None
+        self.product = self._describe(row_axes)
+
+    def _describe(self, row_axes: frozenset[Var]) -> Product:
+        stage = self.stage
         broadcast = [x for x in stage.loads if x.vars & row_axes and stage.last_axis not in x.vars]
         stride: int | None = 0
         if broadcast and broadcast[0].buffer in self.sch.func.buffers:  # others get padded rows
@@ -72,6 +79,7 @@ class ReductionTiler:
             batch=_steps(self.batch),
             held=_steps(self.held),
             loads=[(bool(x.vars & row_axes), stage.last_axis in x.vars) for x in stage.loads],
+            taps=self.sliding.extent if self.sliding else 1,
             row_stride=stride and stride * dtypes.itemsize(stage.store.buffer.dtype),
             rows_bytes=sum(self._bytes(load) for load in stage.loads if load is not self.shared),
             columns_bytes=0 if self.shared is None else self._bytes(self.shared),
@@ -81,79 +89,91 @@ class ReductionTiler:
         cells = self.stage.count([axis for axis in self.stage.extents if axis in load.vars])
         return min(cells * dtypes.itemsize(load.dtype), self.stage.context.bytes_of(load.buffer))
 
-    def _halo(self) -> int:
-        """How far the windows of neighbouring rows overlap."""
-        stage = self.stage
-        windows = [i.vars for x in stage.loads for i in x.indices]
-        rows = {axis for loop in self.rows for axis in loop.axes}
-        taps = [axis for axis in stage.reduced for used in windows if axis in used and used & rows]
-        return max((stage.extents[axis] - 1 for axis in taps), default=0)
+    def _taps(self, loops: Sequence[Loop]) -> list[Loop]:
+        """The reduction's loops that slide a window along one of `loops`."""
+        axes = {axis for loop in loops for axis in loop.axes}
+        windows = [i.vars for load in self.stage.loads for i in load.indices if i.vars & axes]
+        return [loop for loop in self.depth if any(loop.axes & used for used in windows)]
 
     def tile(self, producers: Sequence[Sequence[Stage]] | None) -> Nest:
         """Make the nest. `producers` has a chain for each staged operand; None inside a task."""
-        sch, product, lanes = self.sch, self.product, self.stage.lanes
-        tile = choose(sch, register_tiles(product, self.stage.context.target))
-        panels, tile_columns = cut(sch, self.columns, tile[1] * lanes)
-        grid, tile_rows = list(self.rows), None
-        if grid:
-            row_tiles, tile_rows = cut(sch, grid.pop(), tile[0])
-            grid += [row_tiles] if row_tiles else []
-        splits_columns = self.columns.axes <= self.separable
-
-        tasks: list[Loop | None] = list(self.batch)
-        staged_apart = False
+        sch, nest = self.sch, Nest()
+        tile = choose(sch, register_tiles(self.product, self.stage.context.target))
+        panels, columns = cut(sch, self.columns, tile[1] * self.stage.lanes)
+        row_tiles, rows = cut(sch, self.rows[-1], tile[0]) if self.rows else (None, None)
+        grid = present(*self.rows[:-1], row_tiles)
+        tasks, apart = self.batch, False
         if producers is not None:
-            shapes = task_shapes(
-                product, tile, self._staging(producers), splits_columns, self.stage.context
-            )
-            place, order, width, height = choose_each(sch, shapes)
-            staged_apart = place == "apart"
-            box = block_shape([loop.extent for loop in grid], height)
-            pieces = [cut(sch, loop, size) for loop, size in zip(grid, box, strict=True)]
-            row_blocks, grid = (
-                [outer for outer, _ in pieces],
-                [inner for _, inner in pieces if inner],
-            )
-            column_blocks, panels = (
-                cut(sch, panels, width) if panels and splits_columns else (None, panels)
-            )
-            tasks += (
-                [*row_blocks, column_blocks] if order == "rows" else [column_blocks, *row_blocks]
-            )
+            tasks, grid, panels, apart = self._cut_tasks(tile, producers, grid, panels)
 
-        blocks, depth = (
-            self._block_depth(tile[1], _steps(grid)) if splits_columns else ([], self.depth)
-        )
-        depth, unrolled = self._unroll_depth(depth, tile[0] * tile[1])
-        middle = (
-            [panels, *self.held, *blocks, *grid] if splits_columns else [*self.held, *grid, panels]
-        )
-        outer = [loop for loop in (*tasks, *middle) if loop]
-        order = handles(*outer, *depth, *unrolled, tile_rows, tile_columns)
-        if len(order) > 1:
+        if self.splits_columns and not self.streams:
+            blocks, depth = self._block_depth(tile[1], _steps(grid))
+            reusing = present(*tasks, panels, *self.held, *blocks)
+            outer = [*reusing, *grid]
+        else:
+            blocks, depth, reusing = [], self.depth, []
+            outer = present(*tasks, *self.held, *grid, panels)
+        if self.sliding:
+            depth, unrolled = (
+                [x for x in depth if x is not self.sliding],
+                present(rows, self.sliding),
+            )
+        else:
+            depth, steps = self._unroll_depth(depth, tile[0] * tile[1])
+            unrolled = present(*steps, rows)
+        if len(order := handles(*outer, *depth, *unrolled, columns)) > 1:
             sch.reorder(*order)
 
-        joinable = next(
-            (i for i, x in enumerate(outer) if not x.axes <= self.separable), len(outer)
-        )
-        nest = Nest(unrolled=handles(*unrolled, tile_rows), vectorized=handles(tile_columns)[0])
-        nest.first_reduction = handles(*blocks, *depth, *unrolled)[0]
-        nest.for_consumers = outer[joinable - 1].handle if joinable else None
+        nest.unrolled, (nest.vectorized,) = handles(*unrolled), handles(columns)
+        nest.first_reduction = next(x for x in (*blocks, *depth, *unrolled) if x is not rows).handle
+        joinable = handles(*takewhile(lambda loop: loop.axes <= self.separable, outer))
+        nest.for_consumers = joinable[-1] if joinable else None
         if producers is not None:
-            nest.parallel = handles(*tasks)[:joinable]
-            in_step = self.shared is None and not (
-                self._halo() or panels
-            )  # no cell would be made twice
-            last_task = nest.parallel[-1] if nest.parallel else None
-            nest.for_producers = (
-                None if staged_apart else nest.for_consumers if in_step else last_task
-            )
-        if self.shared is not None and (weights := weight_index(sch, self.shared)) is not None:
-            reused_over = handles(*tasks, panels, *self.held, *blocks)
-            packed = self._pack(self.shared, weights, tile[1] * lanes)
-            if packed and reused_over and grid and choose(sch, {True: 1, False: 1.05}):
-                nest.prefetches.append((reused_over[-1], weights))
+            nest.parallel = joinable[: len(tasks)]
+            once = self.shared is None and not (self._taps(self.rows) or panels)
+            joins = joinable if once else nest.parallel  # further in, cells would be made twice
+            nest.for_producers = joins[-1] if joins and not apart else None
+        weights = self._pack_weights(tile)
+        if weights is not None and reusing and grid and choose(sch, {True: 1, False: 1.05}):
+            nest.prefetches.append((reusing[-1].handle, weights))
         return nest
+
+    def _cut_tasks(
+        self,
+        tile: tuple[int, int],
+        producers: Sequence[Sequence[Stage]],
+        grid: list[Loop],
+        panels: Loop | None,
+    ) -> tuple[list[Loop], list[Loop], Loop | None, bool]:
+        """The loops over tasks, a task's row tiles and its panels; and if staging is apart."""
+        staging, context = self._staging(producers), self.stage.context
+        shapes = task_shapes(self.product, tile, staging, self.splits_columns, context)
+        place, order, width, height = choose_each(self.sch, shapes)
+        box = block_shape([loop.extent for loop in grid], height)
+        pieces = [cut(self.sch, loop, size) for loop, size in zip(grid, box, strict=True)]
+        row_blocks, column_blocks = [outer for outer, _ in pieces], None
+        if panels and self.splits_columns:
+            column_blocks, panels = cut(self.sch, panels, width)
+        blocks = [*row_blocks, column_blocks] if order == "rows" else [column_blocks, *row_blocks]
+        return (
+            present(*self.batch, *blocks),
+            present(*(inner for _, inner in pieces)),
+            panels,
+            place == "apart",
+        )
+
+    def _pack_weights(self, tile: tuple[int, int]) -> int | None:
+        """Lay constant operands out tile by tile. Returns the place of the shared one, if it is."""
+        lanes, shared = self.stage.lanes, None
+        for load in self.stage.loads:
+            if (place := weight_index(self.sch, load)) is None:
+                continue
+            if load is self.shared:
+                width = min(tile[1] * lanes, 1 << (self.columns.extent - 1).bit_length())
+                shared = place if self._pack(load, self.columns, width) else None
+            elif tile[0] > 1 and self.stage.last_axis not in load.vars:
+                self._pack(load, self.rows[-1], tile[0])
+        return shared
 
     def _staging(self, producers: Sequence[Sequence[Stage]]) -> Staging:
         cycles = {True: 0.0, False: 0.0}
@@ -161,7 +181,12 @@ class ReductionTiler:
             for_columns = self.shared is not None and self.shared.buffer is chain[-1].store.buffer
             cycles[for_columns] += sum(stage.cycles for stage in chain)
         size = sum(self.stage.context.bytes_of(chain[-1].store.buffer) for chain in producers)
-        return Staging(cycles[False], cycles[True], self._halo(), size)
+        return Staging(
+            cycles[False],
+            cycles[True],
+            max((x.extent - 1 for x in self._taps(self.rows)), default=0),
+            size,
+        )
 
     def _block_depth(self, vectors: int, row_tiles: int) -> tuple[list[Loop], list[Loop]]:
         """Maybe cut the reduction, so that a piece of a panel stays in a cache for all its rows."""
@@ -200,17 +225,16 @@ class ReductionTiler:
         steps, unrolled = cut(self.sch, last, choose(self.sch, costs))
         return [*outer, *([steps] if steps else [])], [unrolled] if unrolled else []
 
-    def _pack(self, load: Load, weights: int, width: int) -> bool:
-        """Lay the weights out in the order in which the nest reads them, if that is plain."""
-        axis = self.stage.last_axis
-        places = [place for place, index in enumerate(load.indices) if axis in index.vars]
-        assert axis is not None
-        form, group = linear(load.indices[places[0]]), self.columns.extent
-        if len(places) > 1 or form.const or not self.columns.static or form.terms.get(axis) != 1:
+    def _pack(self, load: Load, along: Loop, width: int) -> bool:
+        """Lay weights out in panels of `width` steps of a loop, if their index is plain."""
+        places = [place for place, index in enumerate(load.indices) if index.vars & along.axes]
+        if len(places) != 1 or len(along.axes) != 1 or not along.static:
+            return False
+        (axis,), form, group = along.axes, linear(load.indices[places[0]]), along.extent
+        if form.const or form.terms.get(axis) != 1:
             return False
         if any(stride % group for atom, stride in form.terms.items() if atom is not axis):
             return False
-        width = min(width, group)
 
         def layout(*cell: Expr) -> list[Expr]:
             others = [index for place, index in enumerate(cell) if place != places[0]]

@@ -10,7 +10,8 @@ from contextlib import suppress
 from tilewright.errors import ScheduleError
 from tilewright.lower.prefetch import CACHE_LINE, PREFETCH
 from tilewright.schedule import BlockRV, LoopRV, Schedule
-from tilewright.tir import Const, PrimFunc, dtypes
+from tilewright.tir import PrimFunc, dtypes
+from tilewright.tir.expr import ZERO
 from tilewright.tuner.maps import tile_map
 from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, own_loops
 from tilewright.tuner.prepare import prepare
@@ -44,6 +45,7 @@ class _Placer:
     def place_all(self) -> None:
         while self.waiting:
             reductions = [stage for stage in self.waiting if stage.reduced]
+            reductions = [stage for stage in reductions if stage.is_product] or reductions
             heaviest = max((stage.cycles for stage in reductions), default=0)
             anchor = next((s for s in reductions if s.cycles >= heaviest / 2), self.waiting[-1])
             self._place(anchor, None)
@@ -69,6 +71,7 @@ class _Placer:
         sch, block = self.sch, self._block(stage)
         before = sum(other.cycles for other in self.waiting)
         self.waiting.remove(stage)
+        self._align_rows(stage)
         nest = self._tile(stage, inside)
         for consumer in self.stages:
             loop = nest.for_consumers or inside
@@ -78,7 +81,7 @@ class _Placer:
             loop = nest.for_producers or inside
             reused = inside and producer.count(producer.spatial) * 4 < stage.count(stage.spatial)
             if loop and producer in self.waiting and not reused:
-                self._join(sch.compute_at, producer, loop)
+                self._join_producer(producer, loop)
         for loop in nest.unrolled:
             sch.unroll(loop)
         if nest.vectorized:
@@ -107,6 +110,16 @@ class _Placer:
             return  # it waits for another neighbour, or gets a nest of its own
         self._place(stage, loop)
 
+    def _join_producer(self, stage: Stage, loop: LoopRV) -> None:
+        """If `stage` is a reduction's epilogue, the reduction leads, and takes it into its tile."""
+        leader = next((other for other in self._producers(stage) if other.reduced), None)
+        if leader and not stage.reduced:
+            with suppress(ScheduleError):
+                self.sch.compute_at(self._block(stage), loop)
+                self._join(self.sch.compute_at, leader, loop)
+        if stage in self.waiting:
+            self._join(self.sch.compute_at, stage, loop)
+
     def _tile(self, stage: Stage, inside: LoopRV | None) -> Nest:
         sch, block, producers = self.sch, self._block(stage), self._producers(stage)
         later = self.stages[self.stages.index(stage) + 1 :]
@@ -125,22 +138,27 @@ class _Placer:
             return tile_map(
                 sch, stage, loops, separable, producers, in_task, in_task and depth <= SHALLOW
             )
-        for producer in producers:
-            self._pad_rows(producer, stage)
         tiler = ReductionTiler(sch, block, stage, loops, separable)
         nest = tiler.tile(None if inside else [self._chain(producer) for producer in producers])
         if inside and shared_operand(stage) is None:
             nest.for_consumers = None  # keep the rows together for the stages that follow
         return nest
 
-    def _pad_rows(self, producer: Stage, stage: Stage) -> None:
-        """Make a broadcast operand's rows an odd number of cache lines, so they share no set."""
-        buffer = producer.store.buffer
-        line = CACHE_LINE // dtypes.itemsize(buffer.dtype)
-        broadcast = all(stage.last_axis not in load.vars for load in stage.reads(producer))
-        if broadcast and len(buffer.shape) > 1 and buffer not in self.sch.func.buffers:
-            width = buffer.shape[-1]
-            if isinstance(width, Const) and width.value % (8 * line) == 0:
-                self.sch.storage_align(
-                    self._block(producer), 0, len(buffer.shape) - 2, 2 * line, line
-                )
+    def _align_rows(self, stage: Stage) -> None:
+        """Start a temporary's rows on whole vectors.
+
+        If a tile broadcasts from many rows at once, an odd number of cache lines keeps them from
+        all falling in one set of the cache.
+        """
+        buffer, lanes = stage.store.buffer, stage.lanes
+        if len(buffer.shape) < 2 or buffer in self.sch.func.buffers:
+            return
+        width, line = buffer.shape[-1], CACHE_LINE // dtypes.itemsize(buffer.dtype)
+        readers = [
+            (other, load) for other in self.stages if other.reduced for load in other.reads(stage)
+        ]
+        broadcast = any(other.last_axis not in load.vars for other, load in readers)
+        if broadcast and width % (8 * line) is ZERO:
+            self.sch.storage_align(self._block(stage), 0, len(buffer.shape) - 2, 2 * line, line)
+        elif width % lanes is not ZERO and stage.context.typical(width) > lanes // 2:
+            self.sch.storage_align(self._block(stage), 0, len(buffer.shape) - 2, lanes, 0)

@@ -26,6 +26,7 @@ from tilewright.tir.intrinsics import flat_index, product
 from tilewright.tir.linear import stride_along
 from tilewright.tir.visit import find_all, subexpressions, substitute
 
+TRANSPOSE_CYCLES = 3  # for each vector
 TYPICAL_SIZE = 128  # for a symbolic size of which nothing is known
 CALL_OPERATIONS = 14  # what an `exp` or `erf` costs, counted in additions
 
@@ -92,7 +93,12 @@ class Stage:
 
     def strided_along(self, axis: Var) -> list[Load]:
         """The loads that a vector along `axis` would have to gather."""
-        return [load for load in self.loads if self.stride(load, axis) not in (0, 1)]
+        return [load for load in self.loads if self.stride(load, axis) not in (0, 1, 2)]
+
+    @property
+    def is_product(self) -> bool:
+        """Whether some cells that it reads serve a whole row of a reduction's results."""
+        return bool(self.reduced) and any(self.last_axis not in load.vars for load in self.loads)
 
     @cached_property
     def selectors(self) -> list[Var]:
@@ -120,8 +126,15 @@ class Stage:
     @cached_property
     def cycles(self) -> float:
         """Roughly how long one core takes over the whole stage, with everything in its caches."""
-        steps = self.count([*self.spatial, *self.reduced]) / self.lanes
-        return steps * (0.5 if self.reduced and len(self.loads) > 1 else 0.5 + self.operations / 3)
+        steps: float = self.count([*self.spatial, *self.reduced])
+        each = 0.5 if self.reduced and len(self.loads) > 1 else 0.5 + self.operations / 3
+        if self.last_axis is None or (self.reduced and len(self.loads) == 1):
+            return steps / self.lanes * each
+        width = self.extents[self.last_axis]
+        strides = [self.stride(load, self.last_axis) for load in self.loads]
+        if not self.reduced and any(stride not in (0, 1) for stride in strides):
+            each += TRANSPOSE_CYCLES
+        return steps / width * -(-width // self.lanes) * each
 
 
 def stages_of(func: PrimFunc, context: Context) -> list[Stage]:
