@@ -370,3 +370,29 @@ def test_external_calls_keep_their_order():
     sch, (i, j) = start(draws, "A")
     assert_refused(sch, "external call", sch.parallel, i)
     assert_refused(sch, "external call", sch.reorder, j, i)
+
+
+def test_a_cell_that_both_branches_store_is_always_written():
+    @T.prim_func
+    def branches(
+        A: T.Buffer((8,), "int32"), B: T.Buffer((8,), "int32"), C: T.Buffer((8,), "int32")
+    ):
+        for i in range(8):
+            with T.block("B"):
+                v = T.axis.spatial(8, i)
+                if A[v] > 0:
+                    B[v] = A[v]
+                else:
+                    B[v] = 0
+        for i in range(8):
+            with T.block("C"):
+                v = T.axis.spatial(8, i)
+                if A[v] > 0:
+                    C[v] = A[v]
+                else:
+                    C[v] = C[v] + 1
+
+    sch = Schedule(branches)
+    sch.cache_write("B", 0, "local")
+    assert_refused(sch, "fresh cache would lack", sch.cache_write, "C", 0, "local")
+    assert_preserved(branches, sch)

@@ -53,9 +53,14 @@ def accesses(stmt: Stmt, buffer: Buffer | None = None) -> list[Access]:
         if not isinstance(stmt, Seq):
             found.extend(_loads(stmt, buffer, loops, conditions))
         if isinstance(stmt, If | While):
+            start = len(found)
             visit(stmt.body, loops, (*conditions, stmt.condition))
             if isinstance(stmt, If) and stmt.otherwise:
                 visit(stmt.otherwise, loops, (*conditions, negate(stmt.condition)))
+            if _stored_either_way(stmt) is not None:  # that cell is certain to be written, last
+                stores = [a for a in found[start:] if a.writes and a.indices is not None]
+                found[start:] = [a for a in found[start:] if a not in stores]
+                found.extend(replace(a, conditions=conditions) for a in stores)
             return
         inner = (*loops, stmt) if isinstance(stmt, For) else loops
         for child in children(stmt):
@@ -63,6 +68,14 @@ def accesses(stmt: Stmt, buffer: Buffer | None = None) -> list[Access]:
 
     visit(stmt, (), ())
     return found
+
+
+def _stored_either_way(stmt: Stmt | None) -> Load | None:
+    """The cell that `stmt` stores to, if each of its branches is one store to the same."""
+    if isinstance(stmt, If):
+        cell = _stored_either_way(stmt.otherwise)
+        return cell if cell is not None and cell is _stored_either_way(stmt.body) else None
+    return Load(stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
 
 
 @lru_cache(maxsize=512)  # a schedule step leaves most blocks as they were
