@@ -49,8 +49,9 @@ def compare(running, inputs, args):
     ms = {name: statistics.median(each[name][0] for each in rounds) for name in running}
     row = {f"{name}, ms": value for name, value in ms.items()}
     row |= {f"{name} ratio": min(ms[peer] for peer in PEERS) / ms[name] for name in ours}
-    row |= {"error": error, "peak MB": rounds[-1][ours[-1]][1]}
-    return row | {"ONNX Runtime's": rounds[-1]["ONNX Runtime"][1]}
+    (_, *own), (_, *theirs) = rounds[-1][ours[-1]], rounds[-1]["ONNX Runtime"]
+    peak, private = (f"{a:.0f} / {b:.0f}" for a, b in zip(own, theirs, strict=True))
+    return row | {"error": error, "peak MB, ours / ORT": peak, "private MB": private}
 
 
 def measure(path, cases, shapes, budget, args):
@@ -82,6 +83,12 @@ def rows(args):
         yield from measure(path, cases, None, args.budget, args)
 
 
+def _cell(column, value):
+    if isinstance(value, str):
+        return value
+    return format(value, ".2f" if "ratio" in column else ".0e" if column == "error" else ".3g")
+
+
 def main():
     cli = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     groups = ", ".join([*workloads.GROUPS, "random", "any-size"])
@@ -98,10 +105,7 @@ def main():
         if not table:
             print(f"| Workload | {' | '.join(row)} |\n|{'---|' * (len(row) + 1)}")
         table.append(row)
-        cells = (
-            format(v, ".2f" if "ratio" in k else ".0e" if k == "error" else ".4g")
-            for k, v in row.items()
-        )
+        cells = (_cell(k, v) for k, v in row.items())
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     for key in (key for key in table[0] if "ratio" in key):
         ratios = [row[key] for row in table if key in row]

@@ -39,9 +39,10 @@ def openvino(path, shapes, threads):
     return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
 
-def _peak_megabytes():
+def _megabytes():
+    """The peak of all resident memory, and the part now that is not shared library code."""
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) / 1024
+    return [int(status[key].split()[0]) / 1024 for key in ("VmHWM", "RssAnon")]
 
 
 def _serve(pipe, load, *arguments):
@@ -59,7 +60,7 @@ def _serve(pipe, load, *arguments):
             start = time.perf_counter()
             run(inputs)
             times.append(time.perf_counter() - start)
-        pipe.send((float(np.median(times)) * 1e3, _peak_megabytes()))
+        pipe.send((float(np.median(times)) * 1e3, *_megabytes()))
 
 
 class Engine:
@@ -82,7 +83,7 @@ class Engine:
         return self._ask(inputs)
 
     def time(self, seconds):
-        """The median milliseconds of a run, and the process's peak megabytes so far."""
+        """The median milliseconds of a run, and the process's peak and private megabytes."""
         return self._ask(seconds)
 
     def close(self):

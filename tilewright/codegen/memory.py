@@ -14,6 +14,7 @@ from tilewright.tir.intrinsics import flat_index, product
 from tilewright.tir.linear import Linear, constant, linear, sort_key, stride_along
 from tilewright.tir.visit import expr_rewriter, substitute
 
+REGISTER_BYTES = 8192  # a buffer this small may become registers, which it cannot from the heap
 STACK_BYTES = 128 * 1024  # for each function; the rest comes from the heap
 
 
@@ -30,7 +31,8 @@ class Memory:
         """Give `buffer` memory until the current scope ends."""
         out, cells = self._out, product(buffer.shape)
         size = cells * dtypes.itemsize(buffer.dtype)
-        if isinstance(size, Const) and 0 <= size.value <= STACK_BYTES - self._stack_bytes:
+        room = max(STACK_BYTES - self._stack_bytes, REGISTER_BYTES)
+        if isinstance(size, Const) and 0 <= size.value <= room:
             self._stack_bytes += size.value
             self._stack_cells[buffer] = size.value // dtypes.itemsize(buffer.dtype)
             start = out.stack_slot(f"[{size.value + ALIGNMENT} x i8]", ALIGNMENT)

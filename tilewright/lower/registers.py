@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import repeat
 
 from tilewright.lower.bounds import is_inside
 from tilewright.lower.guards import peel
@@ -25,6 +25,7 @@ from tilewright.tir import (
     Load,
     LoopKind,
     PrimFunc,
+    Select,
     Seq,
     Stmt,
     Store,
@@ -38,7 +39,7 @@ from tilewright.tir.facts import is_index, slack
 from tilewright.tir.intrinsics import all_of, conjuncts
 from tilewright.tir.linear import linear
 from tilewright.tir.stmt import NOTHING, guarded, seq
-from tilewright.tir.visit import find_all, redirect, subexpressions, substitute, walk
+from tilewright.tir.visit import expr_rewriter, find_all, redirect, subexpressions, substitute, walk
 
 REGISTERS = "registers"  # the scope of the buffers that this pass makes
 MAX_CELLS = 1024  # twice the largest register file
@@ -122,17 +123,29 @@ class _Accumulators:
             }
             room = slack(guard)
             ends = room and span(room.expr(), loops, analyzer)
-            return ends[1].expr() >= 0 if ends else guard
+            return ends[1].expr() >= 0 if ends and guard.vars & loops.keys() else guard
 
-        wider = all_of(map(widest, guards))
-        inside = partial(is_inside, analyzer=analyzer.assume(wider))
+        wider = [widest(guard) for guard in guards]
+        dropped = [guard for guard, kept in zip(guards, wider, strict=True) if guard is not kept]
+        facts = analyzer.assume(all_of(wider))
+
+        def padded(expr: Expr) -> Expr:
+            """A load that might now leave its buffer keeps the guards, and gives zero outside."""
+            if not isinstance(expr, Load) or all(
+                map(is_inside, expr.indices, expr.buffer.shape, repeat(facts))
+            ):
+                return expr
+            return select(all_of(dropped), expr, 0)
+
         harmless = dtypes.is_float(registers.dtype) and all(
-            all(map(inside, part.indices, part.buffer.shape))
-            if isinstance(part, Load)
-            else not isinstance(part, Call) and (is_index(part) or dtypes.is_float(part.dtype))
+            not isinstance(part, Call | Select) and (is_index(part) or dtypes.is_float(part.dtype))
             for part in subexpressions(store.value)
         )
-        return guarded(wider, store) if harmless else stmt
+        if not (dropped and harmless):
+            return stmt
+        return guarded(
+            all_of(wider), Store(registers, store.indices, expr_rewriter(padded)(store.value))
+        )
 
     def _constant_start(self, init: Stmt, facts: Analyzer) -> tuple[Expr, Expr] | None:
         """If all that `init` does is set these cells to a constant: that, and its guard."""

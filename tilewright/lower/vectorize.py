@@ -26,7 +26,7 @@ from tilewright.tir import (
     dtypes,
 )
 from tilewright.tir.expr import ONE, ZERO, cast
-from tilewright.tir.intrinsics import LANEWISE, call_llvm, ceildiv
+from tilewright.tir.intrinsics import LANEWISE, all_of, call_llvm, ceildiv, conjuncts
 from tilewright.tir.linear import stride_along
 from tilewright.tir.stmt import guarded
 from tilewright.tir.visit import (
@@ -39,6 +39,7 @@ from tilewright.tir.visit import (
     subexpressions,
     substitute,
     used_buffers,
+    used_vars,
     walk,
 )
 
@@ -139,6 +140,8 @@ class _Widener:
                 # Its guards have pinned the lane down, so every lane that runs names this cell.
                 indices = (*indices[:-1], self.vector(indices[-1]))
             return Store(stmt.buffer, indices, self.vector(stmt.value))
+        if isinstance(stmt, If) and (first := self._first_lane_only(stmt)) is not None:
+            return guarded(first, stmt.body)
         if isinstance(stmt, If):
             return If(
                 self.expr(stmt.condition),
@@ -146,6 +149,13 @@ class _Widener:
                 stmt.otherwise and self.stmt(stmt.otherwise),
             )
         return map_children(map_expressions(stmt, self.expr), self.stmt)
+
+    def _first_lane_only(self, stmt: If) -> Expr | None:
+        """The rest of a guard that lets only lane 0 through, to a body that is thus scalar."""
+        parts = conjuncts(stmt.condition)
+        rest = all_of(part for part in parts if part is not (self.var < 1))
+        scalar = self.varying.isdisjoint(used_vars(stmt.body) | rest.vars)
+        return rest if scalar and not stmt.otherwise and (self.var < 1) in set(parts) else None
 
     def vector(self, expr: Expr) -> Expr:
         return cast(self.expr(expr), dtypes.with_lanes(expr.dtype, self.lanes))

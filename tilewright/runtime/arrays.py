@@ -3,8 +3,9 @@
 import ctypes
 import math
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -16,8 +17,9 @@ from tilewright.runtime.abi import ALIGNMENT, Parameter
 
 Array: TypeAlias = NDArray[Any]
 HUGE_PAGE = 2 << 20
-SMALL_BYTES = 4096
+SMALL_BYTES = 16384
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+_DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
 
@@ -81,19 +83,27 @@ def dense(array: Array) -> Array:
 
 def address(array: Array) -> int:
     # `array.ctypes.data` takes as long as a small kernel. NumPy's C interface fixes this place.
-    return _pointer_at(id(array) + object.__basicsize__).value
+    return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+def allocator(shape: Sequence[int], dtype: DTypeLike) -> Callable[[], Array]:
+    """What makes arrays that start on a cache line, unless they are too small for it to matter."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if 0 <= size < SMALL_BYTES:
+        return partial(np.empty, shape, dtype)
+
+    def allocate() -> Array:
+        try:
+            room = np.empty(size + ALIGNMENT, np.uint8)
+        except (MemoryError, ValueError) as error:
+            raise ExecutionError(f"out of memory for an array of shape {tuple(shape)}") from error
+        return np.ndarray(shape, dtype, room, -address(room) % ALIGNMENT)
+
+    return allocate
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """An array that starts on a cache line, unless it is too small for that to matter."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if 0 <= size < SMALL_BYTES:
-        return np.empty(shape, dtype)
-    try:
-        room = np.empty(size + ALIGNMENT, np.uint8)
-    except (MemoryError, ValueError) as error:
-        raise ExecutionError(f"out of memory for an array of shape {tuple(shape)}") from error
-    return np.ndarray(shape, dtype, room, -address(room) % ALIGNMENT)
+    return allocator(shape, dtype)()
 
 
 def on_huge_pages(size: int) -> Array:

@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from collections.abc import Mapping
+import struct
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -12,7 +13,7 @@ from tilewright.errors import ArgumentError
 from tilewright.runtime.arrays import (
     Array,
     address,
-    aligned_empty,
+    allocator,
     as_array,
     bind_shapes,
     concrete,
@@ -36,17 +37,8 @@ class _Plan:
     """What follows from the inputs' shapes."""
 
     sizes: list[int]
-    outputs: list[tuple[str, Shape, np.dtype[np.generic]]]
+    outputs: list[tuple[str, Callable[[], Array]]]
     arena_bytes: int
-
-
-class _Frame:
-    """The memory that one call has to itself."""
-
-    def __init__(self, slots: int, arena_bytes: int) -> None:
-        self.slots = (ctypes.c_int64 * slots)()
-        self.arena = on_huge_pages(arena_bytes)
-        self.arena_address = address(self.arena)
 
 
 class Model:
@@ -58,9 +50,11 @@ class Model:
         self.manifest, self.code, self.weights = manifest, code, weights
         self.threads = thread_count(manifest.threads if threads is None else threads)
         self._names = dict.fromkeys(parameter.name for parameter in manifest.inputs).keys()
-        self._dtypes = [numpy_dtype(parameter.dtype) for parameter in manifest.inputs]
+        self._dtypes = [(p.name, numpy_dtype(p.dtype)) for p in manifest.inputs]
+        slots = len(manifest.inputs) + len(manifest.outputs) + len(manifest.sizes) + 4
+        self._pack_slots = struct.Struct(f"{slots}q").pack
         self._weights_address = address(weights)
-        self._idle: list[_Frame] = []
+        self._arenas: list[Array] = []  # that no call is using
         self._plan = lru_cache(maxsize=1024)(self._make_plan)
 
     @cached_property
@@ -70,7 +64,7 @@ class Model:
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         """The outputs by name, in the graph's order, as new arrays."""
-        return self._call(inputs, clock=0)
+        return self._call(inputs, 0)
 
     def profile(self, inputs: Mapping[str, object]) -> list[float]:
         """Run once, and give the seconds that each of `manifest.steps` took."""
@@ -80,7 +74,7 @@ class Model:
 
     def work(self, inputs: Mapping[str, object]) -> list[tuple[int, int]]:
         """For each step, the floating-point operations and the bytes that it must touch."""
-        sizes = self._plan(*[array.shape for array in self._arrays(inputs)]).sizes
+        sizes = self._prepare(inputs)[0].sizes
         numbers = self._evaluate(WORK, sizes, 2 * len(self.manifest.steps))
         return list(zip(numbers[::2], numbers[1::2], strict=True))
 
@@ -88,24 +82,33 @@ class Model:
         write_module(path, self.manifest, self.code, self.weights)
 
     def _call(self, inputs: Mapping[str, object], clock: int) -> dict[str, Array]:
-        arrays = self._arrays(inputs)
-        plan = self._plan(*[array.shape for array in arrays])
-        outputs = {name: aligned_empty(shape, dtype) for name, shape, dtype in plan.outputs}
-        slots = [*map(address, arrays), *map(address, outputs.values()), *plan.sizes]
+        plan, arrays = self._prepare(inputs)
+        outputs = {}
+        for name, allocate in plan.outputs:
+            outputs[name] = output = allocate()
+            arrays.append(output)
         try:
-            frame = self._idle.pop()
+            arena = self._arenas.pop()
         except IndexError:
-            frame = None
-        if frame is None or len(frame.arena) < plan.arena_bytes:
-            frame = _Frame(len(slots) + 4, plan.arena_bytes)
-        frame.slots[:] = [*slots, self._weights_address, frame.arena_address, clock, bool(clock)]
+            arena = on_huge_pages(plan.arena_bytes)
+        if len(arena) < plan.arena_bytes:
+            arena = on_huge_pages(plan.arena_bytes)
+        slots = self._pack_slots(
+            *map(address, arrays),
+            *plan.sizes,
+            self._weights_address,
+            address(arena),
+            clock,
+            clock != 0,
+        )
         try:
-            self._entries[RUN](self.threads, frame.slots)
+            self._entries[RUN](self.threads, slots)
         finally:
-            self._idle.append(frame)
+            self._arenas.append(arena)
         return outputs
 
-    def _arrays(self, inputs: Mapping[str, object]) -> list[Array]:
+    def _prepare(self, inputs: Mapping[str, object]) -> tuple[_Plan, list[Array]]:
+        """The plan for these inputs, and the inputs as generated code can read them."""
         try:
             matches = inputs.keys() == self._names
         except AttributeError:
@@ -114,10 +117,14 @@ class Model:
             problems = [f"{name!r} is not an input" for name in inputs if name not in self._names]
             problems += [f"{name!r} is missing" for name in self._names if name not in inputs]
             raise ArgumentError(f"{'; '.join(problems)}. The inputs are {list(self._names)}")
-        return [
-            dense(as_array(inputs[parameter.name], parameter.name, dtype))
-            for parameter, dtype in zip(self.manifest.inputs, self._dtypes, strict=True)
-        ]
+        arrays, shapes = [], []
+        for name, dtype in self._dtypes:
+            array = inputs[name]
+            if not (type(array) is np.ndarray and array.dtype is dtype and array.flags.carray):
+                array = dense(as_array(array, name, dtype))
+            arrays.append(array)
+            shapes.append(array.shape)
+        return self._plan(*shapes), arrays
 
     def _evaluate(self, entry: str, sizes: list[int], count: int) -> list[int]:
         results = (ctypes.c_int64 * count)()
@@ -133,7 +140,8 @@ class Model:
         arena_bytes, *derived = self._evaluate(PLAN, sizes, 1 + len(manifest.derived_sizes))
         known.update(zip(manifest.derived_sizes, derived, strict=True))
         outputs = [
-            (p.name, concrete(p.shape, known), numpy_dtype(p.dtype)) for p in manifest.outputs
+            (p.name, allocator(concrete(p.shape, known), numpy_dtype(p.dtype)))
+            for p in manifest.outputs
         ]
         return _Plan(sizes, outputs, arena_bytes)
 

@@ -193,6 +193,11 @@ changed:
   %open = trunc i64 %epoch to i1
   br i1 %open, label %enter, label %watch
 enter:
+  ; These lines are all in the caller's cache. Ask for them together, not one after another.
+  %arguments = load atomic ptr, ptr @closure monotonic, align 8
+  %own = getelementptr %Share, ptr @shares, i64 %id
+  call void @llvm.prefetch(ptr %arguments, i32 0, i32 3, i32 1)
+  call void @llvm.prefetch(ptr %own, i32 1, i32 3, i32 1)
   atomicrmw add ptr @inside, i32 1 seq_cst
   %now = load atomic i64, ptr @epoch seq_cst, align 8
   %still = icmp eq i64 %now, %epoch

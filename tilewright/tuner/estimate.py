@@ -81,6 +81,9 @@ def register_tiles(product: Product, target: Target) -> dict[tuple[int, int], fl
             cycles = sum(
                 n * steps * (step(r, v) + (10 + r * v) / product.depth) for r, v, n in tiles
             )
+            if not shared and product.taps == 1:  # later stages read these rows again
+                reread = rows * product.vectors * product.depth * target.vector_bytes
+                cycles *= 1 + 4 * max(reread / target.l1_bytes - 0.3, 0)
             costs[rows, vectors] = cycles * (
                 1 + 0.015 * len(tiles)
             )  # each kind of tile is more code
@@ -113,7 +116,8 @@ class Staging:
     rows_cycles: float
     columns_cycles: float
     halo: int  # extra lines that a block of rows needs
-    bytes: int
+    rows_bytes: int
+    columns_bytes: int
 
 
 def task_shapes(
@@ -137,6 +141,7 @@ def task_shapes(
         product.columns_bytes / product.batch,
     )
     staged = staging.rows_cycles + staging.columns_cycles
+    spill = 2 / FAR_BYTES_PER_CYCLE  # for each byte that is written out and read back
     costs = {}
     for height in block_sizes(grid):
         box = block_shape(grid, height)
@@ -148,7 +153,7 @@ def task_shapes(
             # The busiest thread's part. Cores are uneven, so the last task also counts in part.
             busiest = min(1.0, (-(-tasks // threads) + 0.25) * share)
             block, strip = rows_bytes / row_blocks, columns_bytes / column_blocks
-            rereads = max(width if block > cache else 1, 1)
+            rereads = panels if block > cache else 1
             restaged = staging.rows_cycles * column_blocks + staging.columns_cycles * row_blocks
             restaged *= 1 + staging.halo / (box[-2] if len(box) > 1 else tile[0] * height)
             alone = max(threads / product.batch, 1)
@@ -158,8 +163,10 @@ def task_shapes(
                 * (min(alone, row_blocks) if columns_bytes + block < cache else row_blocks),
                 "columns": columns_bytes * (1 if strip < cache else row_blocks)
                 + rows_bytes
-                * rereads
-                * (min(alone, column_blocks) if rows_bytes + strip < cache else column_blocks),
+                * max(
+                    rereads,
+                    min(alone, column_blocks) if rows_bytes + strip < cache else column_blocks,
+                ),
             }
             for order in traffic if column_blocks > 1 else ["rows"]:
                 work = (
@@ -167,11 +174,14 @@ def task_shapes(
                     + tasks * TASK_CYCLES
                     + traffic[order] * product.batch / FAR_BYTES_PER_CYCLE
                 )
-                spilled = staging.bytes / product.batch / row_blocks > cache
-                costs["task", order, width, height] = (work + restaged + spilled * staged) * busiest
+                held = staging.rows_bytes / row_blocks + staging.columns_bytes / column_blocks
+                spilled = held / product.batch > cache
+                costs["task", order, width, height] = (
+                    work + restaged + spilled * spill * held * tasks / product.batch
+                ) * busiest
                 if staged:
                     apart = (
-                        staged + 2 * staging.bytes / FAR_BYTES_PER_CYCLE
+                        staged + spill * (staging.rows_bytes + staging.columns_bytes)
                     ) / threads + BARRIER_CYCLES
                     costs["apart", order, width, height] = work * busiest + apart
     return costs

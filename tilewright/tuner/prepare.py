@@ -6,7 +6,7 @@ from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule
 from tilewright.tir import Load, Select
 from tilewright.tuner.nest import choose, own_loops
-from tilewright.tuner.reductions import shared_operand, weight_index
+from tilewright.tuner.reductions import COPY_SCOPE, shared_operand, weight_index
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 MIN_ROWS_TO_COPY = 4  # a copy of an operand pays only if this many rows read it
@@ -72,8 +72,11 @@ def _make_columns_adjacent(sch: Schedule, stage: Stage) -> bool:
         return not (strided and along_depth)
     scattered = stage.context.bytes_of(shared.buffer) > stage.context.target.l1_bytes
     far_apart = stage.extents[axis] > 4 * stage.lanes and rows > 16
-    if strided or choose(sch, {True: 1 if scattered and far_apart else 1.1, False: 1.05}):
-        copy = sch.cache_read(sch.get_block(stage.name), _read_index(stage, shared), "local")
+    staged = any(load.buffer not in sch.func.buffers for load in stage.loads)
+    if strided or (
+        not staged and choose(sch, {True: 1 if scattered and far_apart else 1.1, False: 1.05})
+    ):
+        copy = sch.cache_read(sch.get_block(stage.name), _read_index(stage, shared), COPY_SCOPE)
         if strided:
             place = next(i for i, index in enumerate(shared.indices) if axis in index.vars)
             sch.transform_layout(
@@ -89,6 +92,9 @@ def _reduce_across_lanes(sch: Schedule, stage: Stage) -> None:
     last = next((loop for loop in reversed(loops) if stage.reduced[-1] in loop.axes), None)
     if last is None or (last.static and last.extent < stage.lanes):
         return
-    few_rows = stage.count(stage.spatial) < CHAINS and last.extent >= CHAINS * stage.lanes
-    _, lanes = sch.split(last.handle, factors=[None, stage.lanes * (CHAINS if few_rows else 1)])
+    # Short rows hide the latency by going several at once. Long ones would overflow the cache so.
+    long = last.extent >= CHAINS * stage.lanes * (4 if stage.count(stage.spatial) >= CHAINS else 1)
+    _, lanes = sch.split(
+        last.handle, factors=[None, stage.lanes * (CHAINS if long and last.static else 1)]
+    )
     sch.rfactor(lanes, factor_axis=len(stage.store.indices))

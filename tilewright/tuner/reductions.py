@@ -20,6 +20,7 @@ from tilewright.tuner.nest import Loop, Nest, choose, choose_each, cut, handles,
 from tilewright.tuner.stages import Stage
 
 MAX_UNROLLED_UPDATES = 100
+COPY_SCOPE = "panels"  # of a copy that is made only to be laid out as a tile reads it
 MAX_TAPS = 11
 BUSY_STEP = 32  # with this many updates, a loop's own instructions cost nothing
 
@@ -106,7 +107,7 @@ class ReductionTiler:
         if producers is not None:
             tasks, grid, panels, apart = self._cut_tasks(tile, producers, grid, panels)
 
-        if self.splits_columns and not self.streams:
+        if self.splits_columns and not self.streams and not self._rows_first(tile, grid, panels):
             blocks, depth = self._block_depth(tile[1], _steps(grid))
             reusing = present(*tasks, panels, *self.held, *blocks)
             outer = [*reusing, *grid]
@@ -138,6 +139,15 @@ class ReductionTiler:
             nest.prefetches.append((reusing[-1].handle, weights))
         return nest
 
+    def _rows_first(self, tile: tuple[int, int], grid: list[Loop], panels: Loop | None) -> bool:
+        """Whether to finish each row before the next. That writes in order, but rereads panels."""
+        if not (grid and panels) or self.held:
+            return False
+        target = self.stage.context.target
+        strip = panels.extent * tile[1] * target.vector_bytes * self.product.depth
+        cost = 0.95 if strip <= target.l1_bytes else 1.03 if strip <= target.l2_bytes / 2 else 1.3
+        return bool(choose(self.sch, {False: 1, True: cost}))
+
     def _cut_tasks(
         self,
         tile: tuple[int, int],
@@ -163,30 +173,26 @@ class ReductionTiler:
         )
 
     def _pack_weights(self, tile: tuple[int, int]) -> int | None:
-        """Lay constant operands out tile by tile. Returns the place of the shared one, if it is."""
+        """Lay constants and copies out tile by tile. Returns the shared constant's place."""
         lanes, shared = self.stage.lanes, None
         for load in self.stage.loads:
-            if (place := weight_index(self.sch, load)) is None:
-                continue
-            if load is self.shared:
+            place = weight_index(self.sch, load)
+            if load is self.shared and (place is not None or load.buffer.scope == COPY_SCOPE):
                 width = min(tile[1] * lanes, 1 << (self.columns.extent - 1).bit_length())
                 shared = place if self._pack(load, self.columns, width) else None
-            elif tile[0] > 1 and self.stage.last_axis not in load.vars:
+            elif place is not None and tile[0] > 1 and self.stage.last_axis not in load.vars:
                 self._pack(load, self.rows[-1], tile[0])
         return shared
 
     def _staging(self, producers: Sequence[Sequence[Stage]]) -> Staging:
-        cycles = {True: 0.0, False: 0.0}
+        cycles, size = [0.0, 0.0], [0, 0]  # for the rows, and for the columns
         for chain in producers:
-            for_columns = self.shared is not None and self.shared.buffer is chain[-1].store.buffer
-            cycles[for_columns] += sum(stage.cycles for stage in chain)
-        size = sum(self.stage.context.bytes_of(chain[-1].store.buffer) for chain in producers)
-        return Staging(
-            cycles[False],
-            cycles[True],
-            max((x.extent - 1 for x in self._taps(self.rows)), default=0),
-            size,
-        )
+            buffer = chain[-1].store.buffer
+            side = self.shared is not None and self.shared.buffer is buffer
+            cycles[side] += sum(stage.cycles for stage in chain)
+            size[side] += self.stage.context.bytes_of(buffer)
+        halo = max((loop.extent - 1 for loop in self._taps(self.rows)), default=0)
+        return Staging(cycles[0], cycles[1], halo, size[0], size[1])
 
     def _block_depth(self, vectors: int, row_tiles: int) -> tuple[list[Loop], list[Loop]]:
         """Maybe cut the reduction, so that a piece of a panel stays in a cache for all its rows."""
@@ -216,7 +222,7 @@ class ReductionTiler:
     def _unroll_depth(self, depth: list[Loop], accumulators: int) -> tuple[list[Loop], list[Loop]]:
         """The reduction's loops that stay, and those that are unrolled."""
         *outer, last = depth
-        if not last.static:
+        if not last.static or len(self.stage.loads) == 1:
             return depth, []
         if last.extent * accumulators <= MAX_UNROLLED_UPDATES:
             return (outer, [last]) if choose(self.sch, {True: 1, False: 1.05}) else (depth, [])

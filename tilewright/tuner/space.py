@@ -47,7 +47,7 @@ class _Placer:
             reductions = [stage for stage in self.waiting if stage.reduced]
             reductions = [stage for stage in reductions if stage.is_product] or reductions
             heaviest = max((stage.cycles for stage in reductions), default=0)
-            anchor = next((s for s in reductions if s.cycles >= heaviest / 2), self.waiting[-1])
+            anchor = next((s for s in reductions if s.cycles >= heaviest / 8), self.waiting[-1])
             self._place(anchor, None)
 
     def _block(self, stage: Stage) -> BlockRV:
@@ -147,18 +147,17 @@ class _Placer:
     def _align_rows(self, stage: Stage) -> None:
         """Start a temporary's rows on whole vectors.
 
-        If a tile broadcasts from many rows at once, an odd number of cache lines keeps them from
+        A product's tile reads many rows at once. An odd number of cache lines keeps them from
         all falling in one set of the cache.
         """
-        buffer, lanes = stage.store.buffer, stage.lanes
+        buffer, lanes = self.sch.get(self._block(stage)).body.buffer, stage.lanes
         if len(buffer.shape) < 2 or buffer in self.sch.func.buffers:
             return
         width, line = buffer.shape[-1], CACHE_LINE // dtypes.itemsize(buffer.dtype)
-        readers = [
-            (other, load) for other in self.stages if other.reduced for load in other.reads(stage)
-        ]
-        broadcast = any(other.last_axis not in load.vars for other, load in readers)
-        if broadcast and width % (8 * line) is ZERO:
-            self.sch.storage_align(self._block(stage), 0, len(buffer.shape) - 2, 2 * line, line)
-        elif width % lanes is not ZERO and stage.context.typical(width) > lanes // 2:
-            self.sch.storage_align(self._block(stage), 0, len(buffer.shape) - 2, lanes, 0)
+        typical, axis = stage.context.typical(width), len(buffer.shape) - 2
+        vector = min(lanes, 1 << (typical - 1).bit_length())
+        by_products = any(other.is_product and other.reads(stage) for other in self.stages)
+        if by_products and width % (8 * line) is ZERO:
+            self.sch.storage_align(self._block(stage), 0, axis, 2 * line, line)
+        elif width % vector is not ZERO and (typical > 4 or stage.reduced):
+            self.sch.storage_align(self._block(stage), 0, axis, vector, 0)
