@@ -1,12 +1,19 @@
 """Each pass, on a program before and after it."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same_ir, assert_same_output
-from tilewright import build, tir
+from tests.helpers import (
+    assert_same_arrays,
+    assert_same_ir,
+    assert_same_output,
+    outputs_of,
+    random_arguments,
+)
+from tilewright import build, lower, tir
 from tilewright.errors import ExecutionError
 from tilewright.lower import PASSES
 from tilewright.script import tir as T
@@ -317,3 +324,56 @@ def test_unroll_loops_copies_the_body():
         A[2] += A[1]
 
     check("UnrollLoops", before, after)
+
+
+def test_skip_zero_terms_makes_a_guard():
+    @T.prim_func
+    def before(A: T.Buffer((4, 4)), B: T.Buffer((4,))):
+        for i, k in T.grid(4, 4):
+            B[i] = B[i] + T.if_then_else(k <= i, A[i, k], 0.0)
+
+    @T.prim_func
+    def after(A: T.Buffer((4, 4)), B: T.Buffer((4,))):
+        for i, k in T.grid(4, 4):
+            if k <= i:
+                B[i] = B[i] + A[i, k]
+
+    check("SkipZeroTerms", before, after)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(8, 8), (5, 8), (8, 6), (3, 4)])
+def test_a_tile_is_transposed_without_gathering(rows, columns):
+    @T.prim_func
+    def flip(A: T.Buffer((columns, 11)), bias: T.Buffer((rows,)), B: T.Buffer((rows, columns))):
+        for i in T.unroll(rows):
+            for j in T.vectorized(columns):
+                B[i, j] = T.if_then_else(i >= 1, A[j, i - 1], 0.0) + bias[i] * B[i, j]
+
+    @T.prim_func
+    def copy(A: T.Buffer((columns, 11)), bias: T.Buffer((rows,)), B: T.Buffer((rows, columns))):
+        for i in T.unroll(rows):
+            for j in T.vectorized(columns):
+                B[i, j] = T.if_then_else(i >= 1, A[j, i - 1], 0.0) + bias[i]
+
+    for func in (flip, copy):
+        arguments = random_arguments(func)
+        expected = outputs_of(partial(tir.interpret, func), arguments)
+        assert_same_arrays(outputs_of(build(func), arguments), expected)
+    assert_same_output(copy, lower(copy, TARGET))
+    source = build(copy, TARGET).get_source()
+    assert "shufflevector" in source
+    assert "gather" not in source
+
+
+@pytest.mark.parametrize("depth", [9, 16, 21])
+def test_spare_lanes_never_reach_a_ragged_sum(depth):
+    @T.prim_func
+    def partial_sums(A: T.Buffer((24,)), B: T.Buffer((8,))):
+        for v in T.vectorized(8):
+            B[v] = 0.0
+        for k in range(3):
+            for v in T.vectorized(8):
+                if k * 8 + v < depth:
+                    B[v] += A[k * 8 + v]
+
+    assert_same_output(partial_sums, lower(partial_sums, TARGET))

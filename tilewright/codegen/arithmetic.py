@@ -52,13 +52,29 @@ def operate(out: Builder, op: str, a: Value, b: Value, dtype: str) -> Value:
 
 def _extreme(out: Builder, op: str, a: Value, b: Value, dtype: str) -> Value:
     """`min` or `max` that passes on a NaN. Against a constant it is one instruction."""
+    if out.module.target.architecture == "aarch64":
+        return out.intrinsic(a.type, f"{op}imum", a, b)
     if not a.name.startswith("%"):
         a, b = b, a
     b_wins = operate(out, "<", *((b, a) if op == "min" else (a, b)), dtype)
     result = out.select(b_wins, b, a)
     if b.name.startswith("%") or "0x7ff8" in b.name or "0xfff8" in b.name:
-        return out.select(operate(out, "!=", b, b, dtype), b, result)
+        kept_whole = out.pure(a.type, f"freeze {result}", result)  # or LLVM merges the two tests
+        return out.select(operate(out, "!=", b, b, dtype), b, kept_whole)
     return result
+
+
+def fold(out: Builder, op: str, operands: list[Value], dtype: str) -> Value:
+    """LLVM's `vector.reduce.<op>` of floats, in any order."""
+    vector, type = operands[-1], type_of(dtypes.scalar(dtype))
+    if op not in ("fmaximum", "fminimum"):
+        return out.here(
+            type, f"call reassoc {type} @llvm.vector.reduce.{op}({', '.join(map(str, operands))})"
+        )
+    # Looking for a NaN once is far quicker than at each level of the tree.
+    best = out.here(type, f"call nnan nsz {type} @llvm.vector.reduce.{op[:4]}({vector})")
+    spoiled = any_lane(out, operate(out, "!=", vector, vector, dtype))
+    return out.select(spoiled, number(float("nan"), dtypes.scalar(dtype)), best)
 
 
 def _shift(out: Builder, op: str, a: Value, count: Value, dtype: str) -> Value:

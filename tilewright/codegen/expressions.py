@@ -200,8 +200,9 @@ class ExprEmitter:
                 out.pass_on_failure(out.here("ptr", f"call ptr @{callee}({arguments})"))
                 return number(0, expr.dtype)
             case "llvm" if expr.text.startswith("llvm.vector.reduce.f"):
-                arguments = ", ".join(map(str, operands))
-                return out.here(type, f"call reassoc {type} @{quoted(expr.text)}({arguments})")
+                return arithmetic.fold(
+                    out, expr.text.split(".")[3], operands, expr.operands[-1].dtype
+                )
             case "llvm" | "extern":
                 return out.call(type, expr.text, operands)
         if expr.op in _INSTRUCTIONS:

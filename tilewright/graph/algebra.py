@@ -12,7 +12,7 @@ from tilewright.graph.layout import reshaped, transposed
 from tilewright.ops import elementwise, movement, product, window
 from tilewright.ops.elementwise import FUNCTIONS, add, divide, multiply
 from tilewright.ops.sizes import static
-from tilewright.tir.expr import ONE, ZERO
+from tilewright.tir.expr import ONE, ZERO, Const
 
 
 def _idle_source(value: Value, _: Counter[Value]) -> Value | None:
@@ -101,6 +101,37 @@ def _fold_pad(value: Value, _: Counter[Value]) -> Value | None:
 def fold_pads(graph: Graph) -> Graph:
     """Make a border of zeros part of the convolution that reads it."""
     return rewrite(graph, _fold_pad)
+
+
+def _drop_idle_taps(value: Value, _: Counter[Value]) -> Value | None:
+    if value.op is not window.conv or (extents := static(value.inputs[0].shape[1:-1])) is None:
+        return None
+    (x, weights), windows = value.inputs, []
+    for axis, (w, extent) in enumerate(zip(value.attrs["windows"], extents, strict=True)):
+        if (sizes := static([w.before, w.after, value.shape[axis + 1]])) is None:
+            return None
+        before, after, count = sizes
+        travel = (count - 1) * w.stride
+        first = max(before - travel, 0) // w.dilation
+        past = min(after, travel + w.span - before - extent) - travel
+        end = w.size - max(past, 0) // w.dilation
+        if first >= end:
+            return None
+        if end - first < w.size:
+            weights = apply(
+                movement.strided_slice, weights, axis=axis, start=Const(first), stop=Const(end)
+            )
+        trimmed = Const(before - first * w.dilation), Const(after - (w.size - end) * w.dilation)
+        windows.append(replace(w, size=end - first, before=trimmed[0], after=trimmed[1]))
+    original = value.inputs[1]
+    if weights is original or not (original.is_constant and np.isfinite(original.array).all()):
+        return None
+    return apply(window.conv, x, weights, windows=tuple(windows), groups=value.attrs["groups"])
+
+
+def drop_idle_taps(graph: Graph) -> Graph:
+    """On an input smaller than the window, leave out the weights that only ever meet the border."""
+    return rewrite(graph, _drop_idle_taps)
 
 
 def as_product(value: Value) -> Value | None:

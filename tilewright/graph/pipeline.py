@@ -15,6 +15,7 @@ PASSES = [
     transformer.merge_sibling_products,
     layout.sink_transposes,
     algebra.fold_pads,
+    algebra.drop_idle_taps,
     algebra.fold_channel_arithmetic,
     algebra.avoid_divisions,
     layout.merge_reshapes,
