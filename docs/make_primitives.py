@@ -30,7 +30,17 @@ text.
 Legality is decided from the loads and stores themselves, not from the declared kinds of axes or
 from `T.reads` and `T.writes`. Terms of a sum or product of floats may be combined in another
 order. `python -m tests.schedule.fuzz --count 20000` checks random schedules against the
-interpreter and compiled code, and prints how many steps each primitive accepted.
+interpreter and compiled code, and prints how many steps each primitive accepted. None of
+those schedules fails, and every primitive that changes a program accepts 400 or more steps.
+
+Where no proof is found, a step is refused even though it may be legal. The known cases:
+
+- `rfactor` and `reorder` regroup only a single `+`, `*`, `min`, `max` or bitwise accumulation, so
+  not an argmax.
+- `bind` does not reduce across threads; `rfactor` first.
+- `pad_einsum` needs a block in loops of its own, without conditional loads.
+- A block with an external call keeps its place and order, unless `tensorize` made the call.
+- `reverse_compute_at` cannot follow a tensorized producer; move the consumer first.
 """
 
 
