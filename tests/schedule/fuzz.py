@@ -70,17 +70,6 @@ def backwards(func):
     return replace(func, body=rewrite(func.body, change))
 
 
-def without_threads(func):
-    """A CPU has no thread axes, so their loops become parallel ones."""
-
-    def change(stmt):
-        if isinstance(stmt, tir.For) and stmt.thread:
-            return replace(stmt, kind=tir.LoopKind.PARALLEL, thread="")
-        return stmt
-
-    return replace(func, body=rewrite(func.body, change))
-
-
 def check_outputs(sch, run, arguments, expected):
     arguments, expected = list(arguments), list(expected)
     for place, layouts in sch.parameter_layouts.items():
@@ -116,7 +105,7 @@ def check(seed, compiled=True):
         if seed % 10 == 0:
             check_replays(func, sch)
         if compiled:
-            check_outputs(sch, build(without_threads(sch.func)), arguments, expected)
+            check_outputs(sch, build(sch.func), arguments, expected)
     except Exception as error:
         error.add_note(f"seed {seed}\n{explain(func, sch, arguments, expected)}")
         raise
