@@ -123,15 +123,14 @@ class Session:
         """Run the reference, then measure the default and the best of earlier runs."""
         search, arm.started = arm.search, True
         calls: list[Callable[[], Any]] = [partial(compile_reference, search.kernel)]
-        reference, default, *recalled = self._builders.run(
-            calls + search.founders(), self._deadline
-        )
-        failure = next((made for made in (reference, default) if isinstance(made, Failed)), None)
+        made: list[Any] = self._builders.run(calls + search.founders(), self._deadline)
+        reference, default, *recalled = made
+        failure = next((each for each in (reference, default) if isinstance(each, Failed)), None)
         if failure := failure or arm.bench.run_reference(reference, self._deadline):
             progress.failures.append(failure)
             arm.idle_rounds = PATIENCE
             return
-        others = [c for c in recalled if isinstance(c, Candidate) and c.key != default.key]
+        others = [c for c in recalled if isinstance(c, Candidate) and c.trace != default.trace]
         self._measure(progress, arm, [default, *others])
 
     def _search(self, progress: TaskProgress, arm: _Arm) -> None:
