@@ -1,6 +1,7 @@
 """The command as a user meets it, in a folder whose name has a space and an accent."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -158,3 +159,19 @@ def test_bad_input(command, folder, line, words):
     message = command(line)
     assert message.startswith("error: ")
     assert [word for word in words if word not in message] == []
+
+
+def test_tuning_needs_no_program_on_the_path(folder):
+    line = [
+        sys.executable,
+        "-m",
+        "tilewright",
+        "tune",
+        "m.onnx",
+        "--budget",
+        "1",
+        "--database=t.db",
+    ]
+    environment = os.environ | {"PATH": str(folder)}
+    tuned = subprocess.run(line, env=environment, timeout=60, check=False)
+    assert tuned.returncode == 0
