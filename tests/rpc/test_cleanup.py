@@ -56,6 +56,8 @@ def test_a_private_device_leaves_no_child_thread_or_port():
         assert device.description.threads >= 1
         assert children(os.getpid()) - before
     assert children(os.getpid()) <= before
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)  # the one with which asyncio waited for the child may be just ending
     assert set(threading.enumerate()) <= threads
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((device.host, device.port))

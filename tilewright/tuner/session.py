@@ -130,7 +130,7 @@ class Session:
             progress.failures.append(failure)
             arm.idle_rounds = PATIENCE
             return
-        others = [c for c in recalled if isinstance(c, Candidate) and c.trace != default.trace]
+        others = [c for c in recalled if isinstance(c, Candidate) and c.key != default.key]
         self._measure(progress, arm, [default, *others])
 
     def _search(self, progress: TaskProgress, arm: _Arm) -> None:
