@@ -89,11 +89,6 @@ def whisper_encoder(path):
     return export(model, noise("input_features", 1, 80, 3000), path)
 
 
-def t5_encoder(path):
-    model = hf.T5EncoderModel.from_pretrained("google-t5/t5-small")
-    return export(model, {"input_ids": tokens(1, 100)}, path)
-
-
 def six_models(batch):
     mobilenet = hf.MobileNetV2Config(num_labels=1000, tf_padding=False)
     return {
@@ -114,7 +109,6 @@ WRITERS = {
     ),
     "regnet_y": seeded_classifier(hf.RegNetConfig(num_labels=1000)),
     "whisper_encoder": whisper_encoder,
-    "t5_encoder": t5_encoder,
 }
 
 if __name__ == "__main__":

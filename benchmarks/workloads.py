@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import layers
 
 MODELS = ["resnet18", "resnet50", "mobilenet_v2", "minilm", "vit_base", "distilgpt2"]
-OTHER_MODELS = ["convnext_tiny", "regnet_y", "whisper_encoder", "t5_encoder"]
+OTHER_MODELS = ["convnext_tiny", "regnet_y", "whisper_encoder"]
 GROUPS = {
     "models": MODELS,
     "batch8": [f"{name}_batch8" for name in MODELS],

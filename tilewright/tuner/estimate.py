@@ -6,6 +6,7 @@ Costs are in cycles. A core starts two multiply-adds and two loads in each.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilewright.target import Target
 from tilewright.tir import PrimFunc
@@ -14,6 +15,9 @@ from tilewright.tuner.stages import Context, stages_of
 LATENCY = 4  # of a multiply-add
 L2_BYTES_PER_CYCLE = 48
 FAR_BYTES_PER_CYCLE = 10  # from the shared cache or memory
+STREAM_BYTES_PER_CYCLE = 16  # the same, where much of the wait hides behind arithmetic
+TRADED_BYTES_PER_CYCLE = 6  # from another core's cache
+USABLE_CACHE = 0.6
 TASK_CYCLES = 150
 BARRIER_CYCLES = 3000
 L1_WAYS, L1_WAY_BYTES = 8, 4096
@@ -33,6 +37,7 @@ class Product:
     row_stride: int | None  # in bytes, of the operand that is broadcast; None if it is symbolic
     rows_bytes: int  # of all operands that vary with the row
     columns_bytes: int  # of all the others
+    result_bytes: int
 
 
 def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
@@ -120,6 +125,76 @@ class Staging:
     columns_bytes: int
 
 
+@dataclass(frozen=True)
+class _Cut:
+    """A product cut into tasks: boxes of `box` row tiles by `width` panels."""
+
+    product: Product
+    grid: Sequence[int]  # the row tiles along each axis
+    box: Sequence[int]
+    panels: int
+    width: int
+    context: Context
+
+    @cached_property
+    def row_blocks(self) -> int:
+        return math.prod(
+            -(-extent // size) for extent, size in zip(self.grid, self.box, strict=True)
+        )
+
+    @property
+    def column_blocks(self) -> int:
+        return -(-self.panels // self.width)
+
+    @property
+    def tasks(self) -> int:
+        return self.product.batch * self.row_blocks * self.column_blocks
+
+    @property
+    def busiest(self) -> float:
+        """The busiest thread's part of the work. Cores are uneven, so a part of a task is added."""
+        largest = (
+            math.prod(self.box)
+            * self.width
+            / (math.prod(self.grid) * self.panels * self.product.batch)
+        )
+        return min(1.0, (-(-self.tasks // self.context.threads) + 0.25) * largest)
+
+    def traffic(self, by_rows: bool) -> float:
+        """The cycles spent on data from beyond a core's own caches."""
+        product, cache = self.product, self.context.target.l2_bytes * USABLE_CACHE
+        rows, columns = product.rows_bytes / product.batch, product.columns_bytes / product.batch
+        block, strip = rows / self.row_blocks, columns / self.column_blocks
+        threads = max(self.context.threads / product.batch, 1)
+        if by_rows:
+            across = min(threads / min(threads, self.row_blocks), self.column_blocks)
+            row_reads, columns_stay = across, columns / across + block < cache
+        else:
+            across = min(threads, self.column_blocks)
+            row_reads, columns_stay = (
+                across if rows + strip < cache else self.column_blocks,
+                strip < cache,
+            )
+        row_reads = self.panels if block > cache else row_reads
+        column_reads = min(threads / across, self.row_blocks) if columns_stay else self.row_blocks
+        # The kernels before and after go by rows. Threads that go across take each other's lines.
+        traded = rows * (across - 1) + product.result_bytes / product.batch * (1 - 1 / across)
+        streamed = (rows * row_reads + columns * column_reads) / STREAM_BYTES_PER_CYCLE
+        return product.batch * (streamed + traded / TRADED_BYTES_PER_CYCLE)
+
+    def staging_inside(self, staging: Staging, tile_rows: int) -> float:
+        """The cycles of staging the operands in each task."""
+        cycles = staging.rows_cycles * self.column_blocks + staging.columns_cycles * self.row_blocks
+        lines = self.box[-2] if len(self.box) > 1 else tile_rows * math.prod(self.box)
+        held = staging.rows_bytes / self.row_blocks + staging.columns_bytes / self.column_blocks
+        held /= self.product.batch
+        spills = held > self.context.target.l2_bytes * USABLE_CACHE
+        return (
+            cycles * (1 + staging.halo / lines)
+            + spills * 2 * held * self.tasks / FAR_BYTES_PER_CYCLE
+        )
+
+
 def task_shapes(
     product: Product,
     tile: tuple[int, int],
@@ -134,56 +209,20 @@ def task_shapes(
     """
     compute = register_tiles(product, context.target)[tile]
     grid = [*product.rows[:-1], -(-product.rows[-1] // tile[0])] if product.rows else []
-    panels, threads = -(-product.vectors // tile[1]), context.threads
-    cache = context.target.l2_bytes * 0.6
-    rows_bytes, columns_bytes = (
-        product.rows_bytes / product.batch,
-        product.columns_bytes / product.batch,
-    )
+    panels = -(-product.vectors // tile[1])
     staged = staging.rows_cycles + staging.columns_cycles
-    spill = 2 / FAR_BYTES_PER_CYCLE  # for each byte that is written out and read back
+    spilled = 2 * (staging.rows_bytes + staging.columns_bytes) / FAR_BYTES_PER_CYCLE
+    apart = (staged + spilled) / context.threads + BARRIER_CYCLES
     costs = {}
     for height in block_sizes(grid):
-        box = block_shape(grid, height)
-        row_blocks = math.prod(-(-extent // size) for extent, size in zip(grid, box, strict=True))
         for width in block_sizes([panels]) if splits_columns else [panels]:
-            column_blocks = -(-panels // width)
-            tasks = product.batch * row_blocks * column_blocks
-            share = height * width / (math.prod(grid) * panels * product.batch)
-            # The busiest thread's part. Cores are uneven, so the last task also counts in part.
-            busiest = min(1.0, (-(-tasks // threads) + 0.25) * share)
-            block, strip = rows_bytes / row_blocks, columns_bytes / column_blocks
-            rereads = panels if block > cache else 1
-            restaged = staging.rows_cycles * column_blocks + staging.columns_cycles * row_blocks
-            restaged *= 1 + staging.halo / (box[-2] if len(box) > 1 else tile[0] * height)
-            alone = max(threads / product.batch, 1)
-            traffic = {
-                "rows": rows_bytes * rereads
-                + columns_bytes
-                * (min(alone, row_blocks) if columns_bytes + block < cache else row_blocks),
-                "columns": columns_bytes * (1 if strip < cache else row_blocks)
-                + rows_bytes
-                * max(
-                    rereads,
-                    min(alone, column_blocks) if rows_bytes + strip < cache else column_blocks,
-                ),
-            }
-            for order in traffic if column_blocks > 1 else ["rows"]:
-                work = (
-                    compute
-                    + tasks * TASK_CYCLES
-                    + traffic[order] * product.batch / FAR_BYTES_PER_CYCLE
-                )
-                held = staging.rows_bytes / row_blocks + staging.columns_bytes / column_blocks
-                spilled = held / product.batch > cache
-                costs["task", order, width, height] = (
-                    work + restaged + spilled * spill * held * tasks / product.batch
-                ) * busiest
+            cut = _Cut(product, grid, block_shape(grid, height), panels, width, context)
+            inside = cut.staging_inside(staging, tile[0])
+            for order in ["rows", "columns"] if cut.column_blocks > 1 else ["rows"]:
+                work = compute + cut.tasks * TASK_CYCLES + cut.traffic(order == "rows")
+                costs["task", order, width, height] = (work + inside) * cut.busiest
                 if staged:
-                    apart = (
-                        staged + spill * (staging.rows_bytes + staging.columns_bytes)
-                    ) / threads + BARRIER_CYCLES
-                    costs["apart", order, width, height] = work * busiest + apart
+                    costs["apart", order, width, height] = work * cut.busiest + apart
     return costs
 
 

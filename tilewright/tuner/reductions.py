@@ -70,6 +70,7 @@ class ReductionTiler:
     def _describe(self, row_axes: frozenset[Var]) -> Product:
         stage = self.stage
         broadcast = [x for x in stage.loads if x.vars & row_axes and stage.last_axis not in x.vars]
+        size = dtypes.itemsize(stage.store.buffer.dtype)
         stride: int | None = 0
         if broadcast and broadcast[0].buffer in self.sch.func.buffers:  # others get padded rows
             stride = stage.stride(broadcast[0], next(iter(row_axes & broadcast[0].vars)))
@@ -81,8 +82,9 @@ class ReductionTiler:
             held=_steps(self.held),
             loads=[(bool(x.vars & row_axes), stage.last_axis in x.vars) for x in stage.loads],
             taps=self.sliding.extent if self.sliding else 1,
-            row_stride=stride and stride * dtypes.itemsize(stage.store.buffer.dtype),
+            row_stride=stride and stride * size,
             rows_bytes=sum(self._bytes(load) for load in stage.loads if load is not self.shared),
+            result_bytes=_steps([*self.batch, *self.rows, self.columns]) * size,
             columns_bytes=0 if self.shared is None else self._bytes(self.shared),
         )
 

@@ -132,8 +132,11 @@ class Stage:
             return steps / self.lanes * each
         width = self.extents[self.last_axis]
         strides = [self.stride(load, self.last_axis) for load in self.loads]
-        if not self.reduced and any(stride not in (0, 1) for stride in strides):
-            each += TRANSPOSE_CYCLES
+        if scattered := [stride for stride in strides if stride not in (0, 1)]:
+            if self.reduced:
+                each *= 1.3 if scattered == [2] else 4
+            else:
+                each += TRANSPOSE_CYCLES if width >= self.lanes // 2 else width
         return steps / width * -(-width // self.lanes) * each
 
 
