@@ -1,16 +1,16 @@
 """What one tuning candidate costs: `python -m benchmarks.candidate`.
 
-It takes random schedules of a 3x3 convolution (56x56, 64 channels) through each step.
+It takes random schedules of a 3x3 convolution (56x56, 64 channels) through each step: as it
+stands inside a network, in each variant, and as a model by itself.
 """
 
 import statistics
 import tempfile
 import time
-from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.layers import FIXED
+from benchmarks.layers import FIXED, Layer
 from tilewright import target
 from tilewright.build import BuiltModule
 from tilewright.driver.workload import load_workload
@@ -19,6 +19,11 @@ from tilewright.tuner.candidates import derive, start_builder
 from tilewright.tuner.features import features
 
 CANDIDATES = 40
+NETWORK = Layer(
+    {"x": (1, 3, 56, 56)},
+    {"first": (64, 3, 1, 1), "w": (64, 64, 3, 3), "b": (64,), "last": (8, 64, 1, 1)},
+    "s = Conv(x, first) t = Conv<pads = [1, 1, 1, 1]>(s, w, b) u = Relu(t) y = Conv(u, last)",
+)
 
 
 def milliseconds(kernel, seed):
@@ -41,18 +46,18 @@ def milliseconds(kernel, seed):
 def main():
     start_builder()
     with tempfile.TemporaryDirectory() as folder:
-        FIXED["conv3x3_56x64"].write(path := Path(folder) / "conv.onnx")
-        tasks = load_workload(path, None, target.host(), threads=2).tasks
-    for kernel in max(tasks, key=lambda task: len(task.kernels)).kernels:
+        NETWORK.write(path := Path(folder) / "network.onnx")
+        _, inner, _ = load_workload(path, None, target.host(), threads=2).tasks
+        FIXED["conv3x3_56x64"].write(path)
+        (alone,) = load_workload(path, None, target.host(), threads=2).tasks
+    kernels = {kernel.variant: kernel for kernel in inner.kernels}
+    kernels["direct, transposing its input and output"] = alone.kernels[0]
+    for name, kernel in kernels.items():
         milliseconds(kernel, 0)  # the first call starts LLVM
-        times = defaultdict(list)
-        for seed in range(CANDIDATES):
-            for name, value in milliseconds(kernel, seed).items():
-                times[name].append(value)
-        medians = ", ".join(f"{name} {statistics.median(ms):.1f}" for name, ms in times.items())
-        print(
-            f"{kernel.variant}, median ms: {medians}; worst {max(times['replay to compile']):.1f}"
-        )
+        runs = [milliseconds(kernel, seed) for seed in range(CANDIDATES)]
+        medians = {step: round(statistics.median(run[step] for run in runs), 1) for step in runs[0]}
+        worst = max(run["replay to compile"] for run in runs)
+        print(f"{name}: median ms {medians}, worst {worst:.0f}")
 
 
 if __name__ == "__main__":

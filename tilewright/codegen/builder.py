@@ -129,7 +129,8 @@ class Builder:
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         """As many lanes as `a` has, picked from those of `a` and then `b`."""
         order = ", ".join(f"i32 {pick}" for pick in picks)
-        return self.pure(a.type, f"shufflevector {a}, {b}, <{len(picks)} x i32> <{order}>", a, b)
+        mixed = self.pure(a.type, f"shufflevector {a}, {b}, <{len(picks)} x i32> <{order}>", a, b)
+        return self.intrinsic(a.type, "arithmetic.fence", mixed) if "float" in a.type else mixed
 
     def intrinsic(self, type: str, name: str, *operands: Value) -> Value:
         return self.pure(type, f"call {type} @llvm.{name}({_listed(operands)})", *operands)

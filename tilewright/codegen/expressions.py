@@ -32,7 +32,7 @@ from tilewright.tir import (
 from tilewright.tir.expr import DIVISIONS, FALSE, TRUE, cast, select
 from tilewright.tir.facts import is_index
 from tilewright.tir.intrinsics import MATHS, product
-from tilewright.tir.linear import factors, linear
+from tilewright.tir.linear import linear
 
 THREADS = Value("i64", "%threads")  # every function's first parameter
 
@@ -121,19 +121,10 @@ class ExprEmitter:
         a, b, dtype = self.value(expr.a), self.value(expr.b), expr.dtype
         if not _is_nonzero(expr.b):
             zero = operate(self.out, "==", b, number(0, dtype), dtype)
-            b = self.out.select(zero, number(1, dtype), b)
-            proofs = [self.out.known.get(("nonzero", f)) for f in _factors(expr.b)]
-            if not (proofs and all(proofs)):
-                self._fail_if(zero, dtype, "integer division by zero")
-            depths = [proof.depth if proof else self.out.depth for proof in proofs or [None]]
-            b = replace(b, depth=max(b.depth, *depths))
+            self._fail_if(zero, dtype, "integer division by zero")
+            b = replace(self.out.select(zero, number(1, dtype), b), depth=self.out.depth)
         nonnegative = is_index(expr) and all(self.analyzer.bounds(x)[0] >= 0 for x in expr.operands)
         return arithmetic.divide(self.out, expr.op, a, b, dtype, nonnegative)
-
-    def note_nonzero(self, extent: Expr) -> None:
-        """Divisions by factors of `extent` need no check in this scope, and so can be hoisted."""
-        for factor in _factors(extent):
-            self.out.remember(("nonzero", factor), self.out.fresh("i1"))
 
     def _has_effects(self, expr: Expr) -> bool:
         """Whether evaluating `expr` would read memory or might stop the program."""
@@ -243,13 +234,6 @@ class ExprEmitter:
 
     def _unbound(self, var: Var) -> Value:
         raise AssertionError(f"{var.name} is not defined here")
-
-
-def _factors(index: Expr) -> list[Expr]:
-    """Indices that are all nonzero exactly if `index` is. There are none for other values."""
-    if not is_index(index) or not (form := linear(index)).terms:
-        return []
-    return factors(next(iter(form.terms))) if len(form.terms) == 1 and not form.const else [index]
 
 
 def _is_pure(call: Call) -> bool:

@@ -161,7 +161,6 @@ class _FunctionEmitter(ExprEmitter):
         self.analyzer = outside.bind(loop.var, loop.extent)
         with out.scope(start):
             counter = out.remember(loop.var, out.fresh("i64"))
-            self.note_nonzero(loop.extent)
             self.emit(loop.body)
             following = out.here("i64", f"add nuw nsw {counter}, 1")
             incoming = f"[{begin.name}, %{before.label}], [{following.name}, %{out.block.label}]"

@@ -100,9 +100,4 @@ def _ends(index: Expr) -> list[Expr]:
 
 
 def is_inside(index: Expr, extent: Expr, analyzer: Analyzer) -> bool:
-    if analyzer.within(linear(index), linear(extent)):
-        return True
-    match index:  # the coarsest digit of a fused loop
-        case Binary("//", whole, divisor) if analyzer.nonnegative(linear(divisor)):
-            return is_inside(whole, extent * divisor, analyzer)
-    return False
+    return is_index(index) and analyzer.within(linear(index), linear(extent))

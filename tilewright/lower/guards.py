@@ -80,7 +80,7 @@ def _hoist(stmt: Stmt, lanes: set[Var]) -> Stmt:
 
 def _hoist_from_loop(loop: For, lanes: set[Var]) -> Stmt:
     guards, body = peel(loop.body)
-    if not guards:
+    if not guards or loop.kind is LoopKind.PARALLEL:  # nested ones must stay directly nested
         return loop
     outside, inside, extent = [], [], loop.extent
     for guard in guards:
@@ -89,7 +89,7 @@ def _hoist_from_loop(loop: For, lanes: set[Var]) -> Stmt:
             continue
         if (limit := upper_limit(guard, loop.var)) is not None:
             room, step = limit
-            if loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL) and lanes.isdisjoint(guard.vars):
+            if loop.kind is LoopKind.SERIAL and lanes.isdisjoint(guard.vars):
                 extent = minimum(extent, (room + step).expr() // step)
                 guard = TRUE
             outside.append(room.expr() >= 0)  # it holds at the first step, or at none

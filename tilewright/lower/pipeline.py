@@ -8,6 +8,7 @@ from tilewright.errors import ProgramError
 from tilewright.lower.blocks import bind_block_axes, lower_opaque_block
 from tilewright.lower.bounds import check_bounds
 from tilewright.lower.context import PassContext, UserPass
+from tilewright.lower.fusing import collapse_parallel, unfuse_loops
 from tilewright.lower.guards import hoist_guards
 from tilewright.lower.prefetch import insert_prefetches
 from tilewright.lower.registers import promote_accumulators
@@ -38,6 +39,7 @@ class Pass:
 PASSES = [
     Pass(1, "BindBlockAxes", bind_block_axes),
     Pass(1, "Simplify", simplify),
+    Pass(1, "UnfuseLoops", unfuse_loops),
     Pass(1, "CheckBounds", check_bounds),
     Pass(1, "SinkAllocations", sink_allocations),
     Pass(1, "CompactBuffers", compact_buffers),
@@ -53,6 +55,7 @@ PASSES = [
     Pass(2, "FoldLanes", fold_lanes),
     Pass(2, "VectorizeLoops", vectorize_loops),
     Pass(2, "UnrollLoops", unroll_loops),
+    Pass(2, "CollapseParallel", collapse_parallel),
 ]
 
 

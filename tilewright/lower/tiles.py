@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.lower.guards import movable
 from tilewright.lower.simplify import descend, simplify_stmt
+from tilewright.lower.transpose import SHUFFLED
 from tilewright.lower.unroll import tile_steps
 from tilewright.target import Target
 from tilewright.tir import (
@@ -15,6 +16,7 @@ from tilewright.tir import (
     For,
     If,
     Let,
+    LoopKind,
     PrimFunc,
     Select,
     Seq,
@@ -52,11 +54,18 @@ def separate_tiles(func: PrimFunc, target: Target) -> Stmt:
     sizes = {*func.sizes, *func.params}
 
     def visit(stmt: Stmt, analyzer: Analyzer, budget: int, settled: frozenset[Expr]) -> Stmt:
+        if _is_transposition(stmt):  # only its loads and its stores are worth two copies
+            assert isinstance(stmt, Allocate)
+            parts = stmt.body.stmts if isinstance(stmt.body, Seq) else [stmt.body]
+            return Allocate(
+                stmt.buffer, seq(visit(x, analyzer, min(budget, 1), settled) for x in parts)
+            )
         if budget == 0 or not (guards := list(_guards(stmt, analyzer, {}, frozenset()))):
             return stmt
         # A test of sizes alone would copy the whole function, for a loop of less than one tile.
         decided = [g for g in guards if g and g.test not in settled and not g.test.vars <= sizes]
-        if not decided or isinstance(stmt, Allocate | If):
+        parallel = isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL
+        if not decided or parallel or isinstance(stmt, Allocate | If):
             return descend(
                 stmt, analyzer, lambda child, facts: visit(child, facts, budget, settled)
             )
@@ -79,6 +88,10 @@ def separate_tiles(func: PrimFunc, target: Target) -> Stmt:
         return seq([before, guarded(full, version(full, budget - 1), ragged), after])
 
     return visit(func.body, Analyzer.of(func), MAX_NESTING, frozenset())
+
+
+def _is_transposition(stmt: Stmt) -> bool:
+    return isinstance(stmt, Allocate) and stmt.buffer.scope == SHUFFLED
 
 
 def _pinned(stmt: Stmt, condition: Expr, analyzer: Analyzer) -> Stmt:
@@ -124,6 +137,9 @@ def _guards(
 ) -> Iterator[_Guard | None]:
     """The guards in `stmt`; None for those that wait on a variable bound inside it."""
     conditions: list[Expr] = []
+    if _is_transposition(stmt):
+        yield None
+        return
     if isinstance(stmt, For):
         if tile_steps(stmt):
             tile = {**tile, stmt.var: stmt.extent}

@@ -25,6 +25,7 @@ from tilewright.tir.linear import constant, stride_along
 from tilewright.tir.stmt import guarded, seq
 from tilewright.tir.visit import map_operands, rewrite, subexpressions, substitute
 
+SHUFFLED = "shuffled"  # the scope of the buffers that this pass makes
 MIN_LANES = 4
 
 
@@ -61,7 +62,7 @@ def _transposed(rows: For, lanes: For, guard: Expr, store: Store) -> Stmt | None
 
     def from_tiles(expr: Expr) -> Expr:
         if _runs_along(expr, rows.var, lanes.var):
-            fresh = Buffer("transposed", [rounds + 1, side * side], expr.dtype, "local")
+            fresh = Buffer("transposed", [rounds + 1, side * side], expr.dtype, SHUFFLED)
             return tiles.setdefault(expr, fresh)[rounds, rows.var * side + lanes.var]
         # The sides of a choice may only be read where they are chosen.
         lazy = isinstance(expr, Select | Load) or getattr(expr, "op", "") in ("and", "or")

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from tilewright.lower.blocks import carrying
+from tilewright.lower.simplify import descend
 from tilewright.target import Target
 from tilewright.tir import (
     Address,
     Allocate,
+    Analyzer,
     Binary,
     Buffer,
     Call,
@@ -25,8 +27,17 @@ from tilewright.tir import (
     While,
     dtypes,
 )
-from tilewright.tir.expr import ONE, ZERO, cast
-from tilewright.tir.intrinsics import LANEWISE, all_of, call_llvm, ceildiv, conjuncts
+from tilewright.tir.expr import ONE, ZERO, cast, select
+from tilewright.tir.facts import is_index
+from tilewright.tir.intrinsics import (
+    LANEWISE,
+    all_of,
+    call_llvm,
+    ceildiv,
+    conjuncts,
+    highest,
+    lowest,
+)
 from tilewright.tir.linear import stride_along
 from tilewright.tir.stmt import guarded
 from tilewright.tir.visit import (
@@ -185,18 +196,21 @@ def fold_lanes(func: PrimFunc, target: Target) -> Stmt:
     """
     temporaries = {allocate.buffer for allocate in find_all(func.body, Allocate)}
 
-    def visit(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
+    def visit(stmt: Stmt, analyzer: Analyzer) -> Stmt:
+        if not isinstance(stmt, For):
+            return descend(stmt, analyzer, visit)
+        if stmt.kind is LoopKind.VECTORIZED:
             return stmt
-        folded = _folded(stmt, temporaries) if isinstance(stmt, For) else None
-        return folded or map_children(stmt, visit)
+        return _folded(stmt, temporaries, analyzer) or descend(stmt, analyzer, visit)
 
-    return visit(func.body)
+    return visit(func.body, Analyzer.of(func))
 
 
-def _folded(loop: For, temporaries: set[Buffer]) -> Stmt | None:
-    store, lanes = loop.body, loop.extent.value if isinstance(loop.extent, Const) else 0
-    if not isinstance(store, Store) or lanes not in (4, 8, 16, 32, 64) or loop.annotations:
+def _folded(loop: For, temporaries: set[Buffer], analyzer: Analyzer) -> Stmt | None:
+    store = loop.body
+    if not isinstance(store, Store) or loop.annotations or not is_index(loop.extent):
+        return None
+    if (lanes := analyzer.bounds(loop.extent)[1]) not in (4, 8, 16, 32, 64):
         return None
     if store.value.dtype not in ("float32", "float64"):
         return None
@@ -210,8 +224,16 @@ def _folded(loop: For, temporaries: set[Buffer]) -> Stmt | None:
             and last is loop.var
             and not any(loop.var in index.vars for index in (*cell, *row))
         ):
-            partials = source[(*row, Ramp(ZERO, Const(1), lanes))]
-            start = [Const(-0.0, total.dtype)] if op == "+" else []
+            steps = Ramp(ZERO, ONE, int(lanes))
+            neutral = {
+                "+": Const(-0.0, total.dtype),
+                "max": lowest(total.dtype),
+                "min": highest(total.dtype),
+            }[op]
+            partials: Expr = source[(*row, steps)]
+            if not isinstance(loop.extent, Const):
+                partials = select(steps < loop.extent, partials, neutral)
+            start = [neutral] if op == "+" else []
             tree = call_llvm(total.dtype, f"llvm.vector.reduce.{_FOLDS[op]}", *start, partials)
             return Store(buffer, cell, Binary(op, total, tree))
     return None
