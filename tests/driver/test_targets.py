@@ -99,3 +99,14 @@ def test_cross_compiled_module_runs_on_aarch64(tmp_path):
     command = [os.environ["TILEWRIGHT_AARCH64_PYTHON"], "-c", RUN_MODULE, *files]
     subprocess.run(command, env=environment, check=True)
     assert_close(np.load(files[2]).values(), reference(model, feeds), 1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 16])
+def test_symbolic_kernels_need_no_bounds_checks(threads):
+    net = Net()
+    x = net.input((2, 40, 96), ["batch", "length", 96])
+    for width in (1152, 96):
+        x = net.LayerNormalization(net.MatMul(x, net.random(96 if width > 96 else 1152, width)), net.random(width))
+    x = net.MatMul(net.Softmax(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1]))), x)
+    for kernel in prepare(net.model(x), threads=threads).lowered.values():
+        assert "out of range" not in kernel.script()
