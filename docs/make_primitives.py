@@ -33,14 +33,8 @@ order. `python -m tests.schedule.fuzz --count 20000` checks random schedules aga
 interpreter and compiled code, and prints how many steps each primitive accepted. None of
 those schedules fails, and every primitive that changes a program accepts 400 or more steps.
 
-Where no proof is found, a step is refused even though it may be legal. The known cases:
-
-- `rfactor` and `reorder` regroup only a single `+`, `*`, `min`, `max` or bitwise accumulation, so
-  not an argmax.
-- `bind` does not reduce across threads; `rfactor` first.
-- `pad_einsum` needs a block in loops of its own, without conditional loads.
-- A block with an external call keeps its place and order, unless `tensorize` made the call.
-- `reverse_compute_at` cannot follow a tensorized producer; move the consumer first.
+Where no proof is found, a step is refused even though it may be legal. The known cases are in
+[Porting from TVM](porting.md#steps-that-are-refused).
 """
 
 

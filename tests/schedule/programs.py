@@ -19,7 +19,7 @@ class Program:
         return self.rng.choice(EXTENTS)
 
     def declare(self, shape):
-        self.shapes[name := "ABCDEFGHJKLMNOPQRS"[len(self.shapes)]] = shape
+        self.shapes[name := "ABCDEFGHJKLMNOPQRSUVW"[len(self.shapes)]] = shape
         return name
 
     def parameter(self, shape):
@@ -130,6 +130,7 @@ class Program:
             f"t = {source} + {source}\n{cell} = t - {x}[vi, 0]",
             f"if {source} > {zero}:\n    {cell} = {source}\nelse:\n    {cell} = {zero}",
             f"{cell} = {x}[vi, {position}]",
+            f"{cell} = T.Select(vj > 0 and {source} > {zero}, {x}[vi, vj - 1], {source})",
             f"{cell} = {zero}\nfor t in range(vj + 1):\n    {cell} = {cell} + {x}[vi, t]",
         ]
         self.block(name, (rows, columns), self.rng.choice(bodies))
@@ -146,6 +147,26 @@ class Program:
         cell = f"{name}[vi, vj]"
         body = f"{cell} = {x}[vi, vk] * T.Cast('{self.dtype}', vl + 1) - {cell}"
         self.block(name, (rows, 1, columns, 2), body, init=f"{cell} = {x}[vi, 0]")
+
+    def argmax(self, x, rows, columns):
+        """The position of an extreme value. Keys are exact, or rounding could change the winner."""
+        exact = self.dtype == "int32"
+        key = f"{x}[vi, vk] % 3" if exact else f"T.floor({self.parameter((rows, columns))}[vi, vk])"
+        self.tensors += [self.declare((rows, 1)), self.declare((rows, 1))]
+        best, at = (f"{name}[vi, vj]" for name in self.tensors[-2:])
+        here = f"T.Cast('{self.dtype}', vk)"
+        wins = f"{key} {self.rng.choice(['<', '<=', '>', '>='])} {best}"
+        if self.rng.random() < 0.5:
+            wins = f"{key} > {best} or ({key} == {best} and {here} < {at})"
+        body = self.rng.choice(
+            [
+                f"if {wins}:\n    {best} = {key}\n    {at} = {here}",
+                f"p = T.Select({wins}, {here}, {at})\nq = T.Select({wins}, {key}, {best})\n"
+                f"{at} = p\n{best} = q",
+            ]
+        )
+        init = f"{best} = {self.number(self.rng.choice([-9, 1]))}; {at} = {self.number(-1)}"
+        self.block(self.tensors[-1], (rows, 1, columns), body, init=init)
 
     def update(self, x, rows, columns):
         """Change a tensor in place, perhaps one that earlier stages have read."""
@@ -195,7 +216,7 @@ class Program:
 
 STAGES = {
     "scale": 4, "combine": 2, "move": 2, "product": 4, "summary": 2, "stencil": 4, "pool": 2,
-    "update": 3, "irregular": 2, "join": 1, "ordered": 1,
+    "update": 3, "irregular": 2, "join": 1, "ordered": 1, "argmax": 2,
 }  # fmt: skip
 
 

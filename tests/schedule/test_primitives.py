@@ -396,3 +396,61 @@ def test_a_cell_that_both_branches_store_is_always_written():
     sch.cache_write("B", 0, "local")
     assert_refused(sch, "fresh cache would lack", sch.cache_write, "C", 0, "local")
     assert_preserved(branches, sch)
+
+
+def test_calls_of_the_standard_maths_functions_may_move():
+    @T.prim_func
+    def roots(A: T.Buffer((4, 6), "float32"), C: T.Buffer((4, 6), "float32")):
+        B = T.alloc_buffer((4, 6), "float32")
+        for i, j in T.grid(4, 6):
+            with T.block("B"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                B[vi, vj] = T.call_extern("float32", "cbrtf", A[vi, vj])
+        for i, j in T.grid(4, 6):
+            with T.block("C"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                C[vi, vj] = B[vi, vj] + T.float32(1)
+
+    sch, (i, j) = start(roots, "C")
+    sch.reorder(j, i)
+    sch.compute_at("B", j)
+    sch.parallel(j)
+    sch.vectorize(sch.get_loops("B")[-1])
+    a, c = outputs_of(build(sch.func), random_arguments(roots))
+    np.testing.assert_allclose(c, np.cbrt(a) + 1, atol=1e-5)
+
+
+def test_pad_einsum_works_under_shared_loops_on_the_axes_that_a_block_has_to_itself():
+    sch, (i, _, _) = start(func := dense(), "C")
+    sch.reverse_compute_at("D", i)
+    assert_refused(sch, "has to itself", sch.pad_einsum, "C", [4, 1, 1])
+    sch.pad_einsum("C", [1, 5, 3])
+    assert extents(sch, "C") == [6, 1, 15, 9]
+    assert_preserved(func, sch)
+
+
+def test_pad_einsum_copies_a_conditional_load_only_where_it_happens():
+    sch = Schedule(func := blur)
+    sch.pad_einsum("P", [4, 5])
+    assert extents(sch, "P") == [16, 15]
+    assert_preserved(func, sch)
+
+
+def test_pad_einsum_does_not_divide_by_what_is_zero_in_the_padding():
+    @T.prim_func
+    def shares(A: T.Buffer((7,), "int64"), B: T.Buffer((7,), "int64")):
+        for i in range(7):
+            with T.block("B"):
+                vi = T.axis.spatial(7, i)
+                B[vi] = A[vi] // (7 - vi)
+
+    sch = Schedule(shares)
+    assert_refused(sch, "safe to run on padding", sch.pad_einsum, "B", [4])
+
+
+def test_loops_of_a_split_within_a_split_can_be_reordered_though_both_overshoot():
+    sch, (i,) = start(func := chain(9), "B")
+    outer, inner = sch.split(i, [None, 5])
+    first, second, third = sch.split(inner, [None, 2, 4])
+    sch.reorder(second, first, third, outer)
+    assert_preserved(func, sch)

@@ -85,6 +85,15 @@ def test_tensorize_keeps_the_result_and_the_outer_loops_schedulable():
     assert_preserved(func, sch)
 
 
+def test_a_consumer_follows_a_tensorized_producer():
+    sch, i0, _, i1 = tiled(func := dense())
+    sch.tensorize(i1, "test_outer")
+    sch.reverse_compute_at("D", sch.get_loops("C_o")[1])
+    assert extents(sch, "D") == [3, 3, 2, 4]
+    sch.parallel(i0)
+    assert_preserved(func, sch)
+
+
 def test_a_tile_that_differs_from_the_description_is_refused():
     sch, _, k, i1 = tiled(dense(rows=7))
     assert_refused(sch, "description has", sch.tensorize, i1, "test_outer")
@@ -92,15 +101,26 @@ def test_a_tile_that_differs_from_the_description_is_refused():
     assert_refused(sch, "no intrinsic is registered", sch.tensorize, i1, "missing")
 
 
+@T.prim_func
+def copy_impl(A: T.Buffer((2, 4), "float32"), B: T.Buffer((2, 4), "float32")):
+    T.evaluate(T.call_extern("handle", "memcpy", B.access_ptr("w"), A.access_ptr("r"), T.int64(32)))
+
+
+TensorIntrin.register("test_copy", copy_desc, copy_impl, override=True)
+
+
+def test_rows_are_never_padded_under_a_call_that_takes_them_to_be_contiguous():
+    sch, _ = start(dense(columns=4), "C")
+    _, rows = sch.split(sch.get_loops(sch.cache_write("C", 0, "local"))[0], [None, 2])
+    aligned = sch.copy()
+    aligned.storage_align("C", 0, axis=0, factor=8, offset=1)
+    assert_refused(aligned, "contiguous", aligned.tensorize, rows, "test_copy")
+    sch.tensorize(rows, "test_copy")
+    assert_refused(sch, "without its strides", sch.storage_align, "C", 0, 0, 8, 1)
+
+
 @pytest.mark.parametrize("columns", [4, 12])
 def test_an_external_call_gets_an_address_only_if_the_window_is_contiguous(columns):
-    @T.prim_func
-    def copy_impl(A: T.Buffer((2, 4), "float32"), B: T.Buffer((2, 4), "float32")):
-        T.evaluate(
-            T.call_extern("handle", "memcpy", B.access_ptr("w"), A.access_ptr("r"), T.int64(32))
-        )
-
-    TensorIntrin.register("test_copy", copy_desc, copy_impl, override=True)
     sch, _ = start(func := dense(columns=columns), "C")
     i, j = sch.get_loops(sch.cache_read("C", 1, "local"))
     (i0, i1), (j0, j1) = sch.split(i, [None, 2]), sch.split(j, [None, 4])

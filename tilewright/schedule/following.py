@@ -26,6 +26,7 @@ from tilewright.tir.dependence import (
     Overlaps,
     buffers_within,
     covers,
+    known_accesses,
     runs_first,
     self_contained,
     written_cells,
@@ -62,7 +63,7 @@ def pulled(stage: Stage, tile: Site[Stmt], place: Callable[[Footprint], PrimFunc
         raise cannot_repeat(stage, _loop_of(tile))
     refusals = []
     for buffer in stage.inputs:
-        for write in reversed(accesses(tile.node, buffer)):
+        for write in reversed(_seen(tile.node, buffer)):
             if write.writes and not write.zeros:
                 try:
                     return _following(stage, tile, write, place)
@@ -78,9 +79,9 @@ def _following(
     block, buffer, loop = stage.block, write.buffer, _loop_of(tile)
     around, passed = siblings(tile, stage.site)
     outside, analyzer = around.analyzer(), tile.analyzer()
-    found = accesses(seq(passed), buffer)
+    found = _seen(seq(passed), buffer)
     main = next(a for a in found if a.writes and a.stmt is write.stmt)
-    own, inside_tile = set(walk(block)), set(walk(tile.node))
+    own, inside_tile = set(walk(block)), {a.stmt for a in _seen(tile.node, buffer)}
     others = [a for a in found if a.writes and a is not main]
     others = [a for a in others if not (a.zeros and a.block is main.block)]
     cells = written_cells(write, 0, analyzer)
@@ -117,6 +118,10 @@ def _following(
     return func
 
 
+def _seen(stmt: Stmt, buffer: Buffer) -> list[Access]:
+    return known_accesses(stmt, buffer, writers_only=True)
+
+
 def _loop_of(tile: Site[Stmt]) -> Stmt:
     """What an error should point at."""
     return next((loop.node for loop in reversed(tile.loops())), tile.node)
@@ -137,7 +142,7 @@ def _reads_one_place(stage: Stage, buffer: Buffer, cut: Sequence[int]) -> bool:
 
 def _all_in_tile(top: Site[Stmt], write: Access, block: Block) -> bool:
     """Whether `block` reads only cells that `write` has stored in the same iteration."""
-    found, own = accesses(top.node, write.buffer), set(walk(block))
+    found, own = _seen(top.node, write.buffer), set(walk(block))
     store = next(a for a in found if a.writes and a.stmt is write.stmt)
     return all(covers(store, read, top.analyzer()) for read in found if read.stmt in own)
 

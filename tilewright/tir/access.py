@@ -5,11 +5,23 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tilewright.tir.analyzer import Analyzer
-from tilewright.tir.expr import TRUE, ZERO, Address, Binary, Buffer, Expr, Load, Select, Var, negate
+from tilewright.tir.expr import (
+    TRUE,
+    ZERO,
+    Address,
+    Binary,
+    Buffer,
+    Call,
+    Expr,
+    Load,
+    Select,
+    Var,
+    negate,
+)
 from tilewright.tir.facts import is_index
 from tilewright.tir.linear import Linear, constant
 from tilewright.tir.stmt import AxisKind, Block, For, If, Let, Region, Seq, Stmt, Store, While
-from tilewright.tir.visit import children, expressions, substitute
+from tilewright.tir.visit import children, expressions, subexpressions, substitute, walk
 
 
 @dataclass(slots=True, eq=False)
@@ -68,6 +80,14 @@ def accesses(stmt: Stmt, buffer: Buffer | None = None) -> list[Access]:
 
     visit(stmt, (), ())
     return found
+
+
+def assumes_dense(stmt: Stmt, buffer: Buffer) -> bool:
+    """Whether `stmt` hands out the buffer's address, but never its strides."""
+    parts = [part for s in walk(stmt) for e in expressions(s) for part in subexpressions(e)]
+    addresses = [part for part in parts if isinstance(part, Address) and part.buffer is buffer]
+    strides = [part for part in parts if isinstance(part, Call) and part.op == "stride"]
+    return bool(addresses) and not any(buffer in stride.buffers for stride in strides)
 
 
 def _stored_either_way(stmt: Stmt | None) -> Load | None:

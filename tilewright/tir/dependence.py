@@ -14,8 +14,9 @@ from tilewright.tir.division import divide
 from tilewright.tir.expr import ZERO, Address, Binary, Buffer, Call, Expr, Load, Var, binary
 from tilewright.tir.facts import is_index
 from tilewright.tir.footprint import Footprint, extents_of, footprint, only_bounds_above
-from tilewright.tir.intrinsics import OPAQUE, all_of, conjuncts
+from tilewright.tir.intrinsics import all_of, conjuncts, is_opaque
 from tilewright.tir.linear import Linear, linear
+from tilewright.tir.selection import selection
 from tilewright.tir.solve import agreeing, solve
 from tilewright.tir.stmt import Allocate, Block, Evaluate, For, Stmt, Store, seq
 from tilewright.tir.visit import children, expressions, rewrite, subexpressions, substitute
@@ -43,7 +44,7 @@ def _uses(stmt: Stmt) -> tuple[Buffers, Buffers, Buffers]:
                 reads[part.buffer] = None
             if isinstance(part, Address) and part.writable:
                 writes[part.buffer] = None
-            elif isinstance(part, Call) and part.op in OPAQUE:
+            elif isinstance(part, Call) and is_opaque(part):
                 writes[OUTSIDE_WORLD] = None
     for child in children(stmt):
         for total, more in zip((reads, writes, allocated), _uses(child), strict=True):
@@ -127,24 +128,35 @@ class Overlaps:
         )
 
 
-def known_accesses(stmt: Stmt, buffer: Buffer) -> list[Access]:
-    """Like `accesses`, but a tensor intrinsic touches the regions that it was matched to."""
+def known_accesses(stmt: Stmt, buffer: Buffer, writers_only: bool = False) -> list[Access]:
+    """Like `accesses`, but a tensor intrinsic touches the regions that it was matched to.
+
+    It counts as reading each cell of a region that it writes, and so may leave some as they were.
+    With `writers_only`, an intrinsic that only reads the buffer is taken as it is.
+    """
+
+    def is_known(access: Access) -> bool:
+        if writers_only and not access.writes:
+            return True
+        return access.indices is not None and all(map(is_index, access.indices))
+
+    def declared(inner: Stmt) -> Stmt:
+        if not isinstance(inner, Block) or TENSORIZED not in inner.annotations or not inner.writes:
+            return inner
+        return inner if all(map(is_known, accesses(inner, buffer))) else _as_declared(inner)
+
     found = accesses(stmt, buffer)
-    if all(access.indices is not None and all(map(is_index, access.indices)) for access in found):
-        return found
-    return accesses(rewrite(stmt, _as_declared), buffer)
+    return found if all(map(is_known, found)) else accesses(rewrite(stmt, declared), buffer)
 
 
-def _as_declared(stmt: Stmt) -> Stmt:
-    if not isinstance(stmt, Block) or TENSORIZED not in stmt.annotations or not stmt.writes:
-        return stmt
+@lru_cache(maxsize=256)  # callers recognize an access by its statement
+def _as_declared(stmt: Block) -> Block:
+    written = stmt.writes or ()
     parts = []
-    for region in (*(stmt.reads or ()), *stmt.writes):
+    for region in (*(stmt.reads or ()), *written):
         steps = [Var("step") for _ in region.starts]
         cell = region.buffer[[at + step for at, step in zip(region.starts, steps, strict=True)]]
-        part: Stmt = (
-            Store(cell.buffer, cell.indices, cell) if region in stmt.writes else Evaluate(cell)
-        )
+        part: Stmt = Store(cell.buffer, cell.indices, cell) if region in written else Evaluate(cell)
         for step, extent in zip(steps, region.extents, strict=True):
             part = For(step, extent, part)
         parts.append(part)
@@ -227,9 +239,20 @@ def blocks_reordering(nest: For, order: Sequence[Var], analyzer: Analyzer) -> Bu
 
 
 def _commuting(found: Sequence[Access], loops: Sequence[Var], overlaps: Overlaps) -> set[Access]:
-    """Accesses that may pass each other: those of one accumulation, and its init."""
+    """Accesses that may pass each other: those of one accumulation or selection, and its init."""
     stores = [a for a in found if isinstance(a.stmt, Store) and a.stmt.buffer is a.buffer]
-    updates = {a: step[0] for a in stores if not a.zeros and (step := accumulation(a.stmt))}
+    updates: dict[Access, str | Block] = {
+        a: step[0] for a in stores if not a.zeros and (step := accumulation(a.stmt))
+    }
+    for access in () if updates else found:
+        choice = access.block and not access.zeros and selection(access.block)
+        if (
+            access.block
+            and choice
+            and choice.commutes
+            and access.buffer in _uses(access.block.body)[1]
+        ):
+            updates[access] = access.block
     if len(set(updates.values())) != 1:
         return set()
     inits = [a for a in found if a.zeros and a.writes]

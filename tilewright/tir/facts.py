@@ -81,6 +81,8 @@ class Facts:
 
     def _with_nonnegative(self, form: Linear) -> Self:
         ranges = dict(self._ranges)
+        # Simplified indices do not mention loops of one iteration, and must still match this fact.
+        form = Linear({a: c for a, c in form.terms.items() if ranges.get(a) != (0, 0)}, form.const)
         for atom, coefficient in form.terms.items():
             rest = self.bounds(form.plus(Linear({atom: coefficient}), -1))[1]
             if rest != math.inf:

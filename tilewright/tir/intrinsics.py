@@ -33,8 +33,18 @@ MATHS = {
 }
 # Operations that work lane by lane, and so can be vectorized.
 LANEWISE = frozenset({*MATHS, "reinterpret", "require"})
-# Calls that we cannot see into, and so must neither drop, repeat nor reorder.
-OPAQUE = frozenset({"extern", "kernel"})
+# Functions of the C standard whose results depend on their operands alone.
+_PURE_IN_C = {"abs", "labs", "llabs"} | {
+    name + suffix
+    for name in (*MATHS.keys() - {"abs"}, "fabs", "fmin", "fmax", "fmod", "fma", "cbrt", "hypot",
+                 "expm1", "erfc", "tgamma", "rint", "nearbyint", "ldexp", "nextafter")
+    for suffix in ("", "f")
+}  # fmt: skip
+
+
+def is_opaque(call: Call) -> bool:
+    """Whether we cannot see into a call, and so must neither drop, repeat nor reorder it."""
+    return call.op == "kernel" or (call.op == "extern" and call.text not in _PURE_IN_C)
 
 
 def maths(op: str, *operands: ExprLike) -> Expr:

@@ -7,6 +7,7 @@ consequences that are not found.
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.division import divide
@@ -128,9 +129,9 @@ class _Solver:
         return []
 
     def _ways_to_separate(self, x: Linear) -> Iterator[tuple[Linear, Linear, Linear, int]]:
-        g = 0
-        for size in sorted({abs(c) for c in x.terms.values()}, reverse=True):
-            g = math.gcd(g, size)
+        sizes = sorted({abs(c) for c in x.terms.values()}, reverse=True)
+        # A guard may keep an inner split that overshoots below a stride that is not the largest.
+        for g in dict.fromkeys([*accumulate(sizes, math.gcd), *sizes]):
             high = Linear({atom: c // g for atom, c in x.terms.items() if c % g == 0})
             low = Linear({atom: c for atom, c in x.terms.items() if c % g})
             least, most = self.left.tight_bounds(low)
@@ -153,9 +154,11 @@ class _Solver:
         u, d = linear(remainder.a), linear(remainder.b)
         quotient = divide(self.left, u, d)[0]
         unknown, value = self._without_known(quotient)
-        if unknown.terms:
+        least, most = self.left.bounds(unknown) if unknown.terms else (0, 0)
+        if least != most:
             return None
         rest = self.values[remainder]
-        if self.left is self.right and value.same(quotient) and rest.same(linear(remainder)):
+        unchanged = (value + unknown).same(quotient) and rest.same(linear(remainder))
+        if self.left is self.right and unchanged:
             return u, u
-        return u, self.right.form((value * d + rest).expr())
+        return u, self.right.form(((value + int(least)) * d + rest).expr())

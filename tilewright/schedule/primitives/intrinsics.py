@@ -11,10 +11,12 @@ from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.matching import Match, match
 from tilewright.schedule.nests import duplicate
 from tilewright.schedule.primitives.blocks import blockize
+from tilewright.schedule.primitives.storage import aligned_buffers
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import namer
 from tilewright.schedule.stages import with_axes
 from tilewright.schedule.state import State, primitive
+from tilewright.tir.access import assumes_dense
 from tilewright.tir.dependence import TENSORIZED
 from tilewright.tir.expr import Address, Buffer, Call, Const, Expr
 from tilewright.tir.intrinsics import stride_of
@@ -23,13 +25,10 @@ from tilewright.tir.stmt import NOTHING, Block, PrimFunc, Stmt
 from tilewright.tir.structural import structural_equal
 from tilewright.tir.visit import (
     expr_rewriter,
-    expressions,
     map_expressions,
     redirect,
     rewrite,
-    subexpressions,
     substitute,
-    walk,
 )
 
 
@@ -87,13 +86,13 @@ def tensorize(
     old = site.node
     found = match(intrinsic.desc, old, with_axes(site.analyzer(), old))
     reads, writes = block_regions(replace(old, init=None, reads=None, writes=None))
-    body = duplicate(_instantiate(intrinsic, found, old), namer(sch.func))
+    body = duplicate(_instantiate(intrinsic, found, old, sch.func), namer(sch.func))
     annotations = {**old.annotations, TENSORIZED: tensor_intrin}
     new = replace(old, body=body, annotations=annotations, reads=reads, writes=writes)
     sch.commit(site.replaced(new))
 
 
-def _instantiate(intrinsic: TensorIntrin, found: Match, block: Block) -> Stmt:
+def _instantiate(intrinsic: TensorIntrin, found: Match, block: Block, func: PrimFunc) -> Stmt:
     """The implementation's body, working on the windows that the description matched."""
     desc, impl = intrinsic.desc, intrinsic.impl
     body = impl.body.body if isinstance(impl.body, Block) and not impl.body.axes else impl.body
@@ -106,9 +105,9 @@ def _instantiate(intrinsic: TensorIntrin, found: Match, block: Block) -> Stmt:
             )
         buffer, starts = found.windows[described]
         shape = [substitute(extent, found.values) for extent in described.shape]
-        if _assumes_dense(body, param) and shape[1:] != list(
-            buffer.shape[len(starts) - len(shape) + 1 :]
-        ):
+        whole_rows = shape[1:] == list(buffer.shape[len(starts) - len(shape) + 1 :])
+        has_gaps = not whole_rows or (len(shape) > 1 and buffer in aligned_buffers(func))
+        if has_gaps and assumes_dense(body, param):
             raise Refusal(
                 "the intrinsic takes {param} to be contiguous, but its window of {buffer} is not",
                 hint="declare strides for it and pass them to the call, or transform_layout first",
@@ -119,14 +118,6 @@ def _instantiate(intrinsic: TensorIntrin, found: Match, block: Block) -> Stmt:
         body = _through_window(body, param, buffer, starts)
     sizes = zip(impl.sizes, desc.sizes, strict=True)
     return substitute(body, {ours: found.values[theirs] for ours, theirs in sizes})
-
-
-def _assumes_dense(body: Stmt, param: Buffer) -> bool:
-    """Whether the body hands out the buffer's address, but never its strides."""
-    parts = [part for stmt in walk(body) for e in expressions(stmt) for part in subexpressions(e)]
-    parts = [part for part in parts if param in part.buffers]
-    has_strides = any(isinstance(part, Call) and part.op == "stride" for part in parts)
-    return not has_strides and any(isinstance(p, Address) and p.buffer is param for p in parts)
 
 
 def _through_window(body: Stmt, param: Buffer, buffer: Buffer, starts: Sequence[Expr]) -> Stmt:

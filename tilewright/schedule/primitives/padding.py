@@ -1,14 +1,14 @@
 """Padding: taking it out of a block's expression, and adding it to a block's domain."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from tilewright.schedule.folds import identity
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.moves import preceded, require_own_loop
-from tilewright.schedule.nests import block_over, duplicate, over, serial, whole
+from tilewright.schedule.nests import block_over, duplicate, over, serial
 from tilewright.schedule.primitives.inline import only_store
-from tilewright.schedule.primitives.reduction import identity
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import namer, unused_name
 from tilewright.schedule.stages import Stage, as_stage, may_stop, other_user, unbound
@@ -16,6 +16,8 @@ from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.dependence import accumulation, self_contained
 from tilewright.tir.expr import (
+    DIVISIONS,
+    TRUE,
     Binary,
     Buffer,
     Cast,
@@ -28,8 +30,9 @@ from tilewright.tir.expr import (
     negate,
     select,
 )
-from tilewright.tir.footprint import extents_of, footprint
-from tilewright.tir.intrinsics import all_of, ceildiv
+from tilewright.tir.footprint import Footprint, extents_of, footprint
+from tilewright.tir.intrinsics import all_of, any_of, ceildiv
+from tilewright.tir.selection import final_values
 from tilewright.tir.stmt import AxisKind, Stmt, Store, seq
 from tilewright.tir.visit import expr_rewriter, subexpressions, substitute
 
@@ -93,7 +96,8 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
                                                  for i in range(7): C[i] = C_pad[i]
 
     The new blocks are named after the buffers, with `_pad`. Where zeros would not cancel the extra
-    terms of a reduction, those terms are masked.
+    terms of a reduction, those terms are masked. The block may share outer loops with others, if
+    its own loops cover its reduction and each axis that grows.
     """
     stage = as_stage(sch.block(block))
     old, top = stage.block, stage.site.own_nest()
@@ -112,15 +116,32 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
         padded[axis.var] = analyzer.simplify(ceildiv(axis.extent, multiple) * multiple)
     if not (grown := {var for var in real if not analyzer.equal(real[var], padded[var])}):
         return
-    store = _plain_store(stage)
+    store = _plain_store(stage, grown)
+    instances = _own_instances(stage, grown)
     output = store.buffer[store.indices]
     spatial = [axis.var for axis in old.axes if axis.kind is AxisKind.SPATIAL]
 
+    def points(axes: Sequence[Var], sizes: Mapping[Var, Expr]) -> Footprint:
+        """What these axes take in the block's own loops, with each grown one run to its size."""
+        at = dict(zip(real, instances.indices, strict=True))
+        replaced = {at[var] for var in grown}
+        loops = {var: n for var, n in instances.loops.items() if var not in replaced}
+        for var in (var for var in real if var in grown):
+            at[var] = step = Var("ax")
+            loops[step] = sizes[var] if var in axes else real[var]
+        return footprint(loops, [at[var] for var in axes], instances.conditions, analyzer)
+
+    guards: dict[Load, list[Expr]] = {}
+    for access in accesses(store):
+        cell = access.buffer[access.indices or ()]
+        guards.setdefault(cell, []).append(all_of(access.conditions))
     stand_ins: dict[Expr, Load] = {}
     before: list[Stmt] = []
     after: list[Stmt] = []
-    for cell in dict.fromkeys(a.buffer[a.indices or ()] for a in accesses(unbound(old))):
-        used = [part for part in subexpressions(cell) if isinstance(part, Var) and part in real]
+    for cell, conditions in guards.items():
+        is_read = TRUE if cell is output else any_of(conditions)
+        parts = (*subexpressions(cell), *subexpressions(is_read))
+        used = [part for part in parts if isinstance(part, Var) and part in real]
         axes = list(dict.fromkeys([*used, *spatial] if cell is output else used))
         if grown.isdisjoint(axes):
             continue
@@ -129,17 +150,11 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
         if cell is output:
             sizes, copy = real, Store(cell.buffer, cell.indices, buffer[axes])
         else:
-            is_real = all_of(var < real[var] for var in axes if var in grown)
-            sizes, copy = (
-                padded,
-                Store(buffer, (*axes,), select(is_real, cell, Const(0, cell.dtype))),
-            )
-        shape = {var: sizes[var] for var in axes}
-        reached = analyzer.undecided(real[var] > 0 for var in real if var not in shape)
-        nest = over(
-            whole(list(shape.values()), reached), block_over(buffer.name, shape, copy), True
-        )
-        (after if cell is output else before).append(nest)
+            is_real = all_of([*(var < real[var] for var in axes if var in grown), is_read])
+            value = select(is_real, cell, Const(0, cell.dtype))
+            sizes, copy = padded, Store(buffer, (*axes,), value)
+        copier = block_over(buffer.name, {var: sizes[var] for var in axes}, copy)
+        (after if cell is output else before).append(over(points(axes, sizes), copier, True))
 
     extra = [axis.var for axis in stage.ordered_axes if axis.var in grown]
     step = accumulation(store)
@@ -161,33 +176,57 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
         reads=None,
         writes=None,
     )
-    nest = over(whole(list(padded.values())), new, unit_loops=True)
+    nest = over(points(list(real), padded), new, unit_loops=True)
     buffers = [cell.buffer for cell in stand_ins.values()]
     sch.commit(top.replaced(seq([*before, nest, *after]), allocating=buffers), stage.outputs)
 
 
-def _plain_store(stage: Stage) -> Store:
-    """The block's store, if running it on extra points that read zeros can do no harm."""
-    block, store = stage.block, stage.block.body
-    found = accesses(unbound(block))
-    if not (
-        isinstance(store, Store)
-        and isinstance(block.init, Store | None)
-        and stage.outputs == [store.buffer]
-        and stage.repeatable
-        and stage.is_plain_nest()
-        and (accumulation(store) or not stage.ordered_axes)
-        and not may_stop(block)
-        and all(access.indices is not None and not access.conditions for access in found)
-        and all(access.writes for access in found if access.zeros)
-        and all(a.indices == store.indices for a in found if a.buffer is store.buffer)
+def _plain_store(stage: Stage, grown: Collection[Var]) -> Store:
+    """The block's body as one store, if running it on extra points that read zeros is harmless."""
+    block, values = stage.block, final_values(stage.block.body) or {}
+    if len(values) == 1:
+        ((output, value),) = values.items()
+        store = Store(output.buffer, output.indices, value)
+        merged = replace(block, body=store)
+        found = accesses(unbound(merged))
+        divisions = [
+            p for p in subexpressions(value) if isinstance(p, Binary) and p.op in DIVISIONS
+        ]
+        if (
+            isinstance(block.init, Store | None)
+            and stage.outputs == [store.buffer]
+            and stage.repeatable
+            and (accumulation(store) if stage.ordered_axes else store.buffer not in value.buffers)
+            and not may_stop(merged)
+            and all(part.b.vars.isdisjoint(grown) for part in divisions if "int" in part.dtype)
+            and all(access.indices is not None for access in found)
+            and all(access.writes for access in found if access.zeros)
+            and all(a.indices == store.indices for a in found if a.buffer is store.buffer)
+            and not any(store.buffer in part.buffers for a in found for part in a.conditions)
+        ):
+            return store
+    raise Refusal(
+        "{block} is not one store or accumulation that is safe to run on padding",
+        hint="move data-dependent indices and integer divisions into a block of their own",
+        block=block,
+    )
+
+
+def _own_instances(stage: Stage, grown: Collection[Var]) -> Footprint:
+    """What the block's own loops run, which must include all of each axis that grows."""
+    top, axes = stage.site.own_nest(), stage.block.axes
+    instances, analyzer = stage.instances(top.depth), top.analyzer()
+    if not stage.reduces_fully(top.depth) or not all(
+        instances.spans(at, axis.extent, analyzer)
+        for at, axis in enumerate(axes)
+        if axis.var in grown
     ):
         raise Refusal(
-            "{block} is not one unconditional store or accumulation in loops of its own",
+            "the loops that {block} has to itself do not cover its reduction and the axes to pad",
             hint="pad the block before scheduling it",
-            block=block,
+            block=stage.block,
         )
-    return store
+    return instances
 
 
 def _vanishes(term: Expr, axis: Var) -> bool:

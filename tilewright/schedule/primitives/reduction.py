@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle
 
+from tilewright.schedule.folds import assigned, fold_of
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.moves import preceded, require_own_loop
 from tilewright.schedule.nests import copied, wrapped
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, blocks_under, unused_name
+from tilewright.schedule.site import Site, blocks_under, namer, unused_name
 from tilewright.schedule.stages import Stage, as_stage, other_user
 from tilewright.schedule.state import State, primitive
-from tilewright.tir.dependence import TENSORIZED, accumulation, buffers_used, self_contained
-from tilewright.tir.expr import ONE, ZERO, Buffer, Const, Expr, Var, binary
+from tilewright.tir.dependence import TENSORIZED, buffers_used, self_contained
+from tilewright.tir.expr import ONE, ZERO, Buffer, Expr, Load, Var, binary
 from tilewright.tir.footprint import only_bounds_above
-from tilewright.tir.intrinsics import all_of, conjuncts, highest, lowest, maximum
-from tilewright.tir.stmt import Axis, AxisKind, Block, For, Stmt, Store, seq
+from tilewright.tir.intrinsics import all_of, conjuncts, maximum
+from tilewright.tir.stmt import Axis, AxisKind, Block, For, Stmt, seq
 from tilewright.tir.visit import substitute
 
 
@@ -105,13 +107,6 @@ def _require_init_can_lead(stage: Stage, target: Site[For], init: Stmt) -> None:
         )
 
 
-def identity(op: str, dtype: str) -> Expr:
-    """The value that `op` ignores."""
-    if op in ("min", "max"):
-        return highest(dtype) if op == "min" else lowest(dtype)
-    return Const({"*": 1, "and": 1, "&": -1}.get(op, 0), dtype)
-
-
 @primitive
 def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
     """Give each iteration of a reduction loop a partial result, which makes that loop spatial.
@@ -121,6 +116,9 @@ def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
 
     The partial results get a new axis at position `factor_axis`. Returns the block that computes
     them, which keeps the loops. Sums and products of floats are rounded in another order.
+
+    An argmax or argmin may be factored too. If the order of its terms matters, for ties or for NaN,
+    `loop` must be its outermost reduction loop.
     """
     target = sch.loop(loop)
     chosen = target.node.var
@@ -136,40 +134,54 @@ def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
             loop=target.node,
         )
     stage = as_stage(blocks[0])
-    old, store = stage.block, stage.block.body
+    old, fold = stage.block, fold_of(stage.block)
+    output = fold.cells[0]
     top = stage.site.ancestor(min(stage.reduction_depth(), stage.site.own_nest().depth))
     loops, conditions = stage.site.controls(top.depth)
     conditions += conjuncts(old.predicate)
     reducing = {var for axis in stage.ordered_axes for var in axis.value.vars}
     others = [each for each in loops if each.var in reducing and each.var is not chosen]
-    op, term = _require_factorable(stage, top, [target.node, *others], conditions)
-    assert isinstance(store, Store)
+    _require_factorable(stage, top, fold.cells, [target.node, *others], conditions)
+    outer = [each for each in loops[: loops.index(target.node)] if each in others]
+    if not fold.commutes and any(each.extent is not ONE for each in outer):
+        raise Refusal(
+            "the terms of {block} would change order, which decides ties and what a NaN does",
+            hint="choose {outer}, or break ties by the index and replace only on a true comparison",
+            block=old,
+            outer=outer[0],
+        )
     place = sch.integer(factor_axis, "factor_axis")
-    if not -len(store.indices) - 1 <= place <= len(store.indices):
+    if not -len(output.indices) - 1 <= place <= len(output.indices):
         raise Refusal(
             "factor_axis {place} is out of range for {buffer}",
             hint="choose a position from 0 to {rank}",
             place=place,
-            buffer=store.buffer,
-            rank=len(store.indices),
+            buffer=output.buffer,
+            rank=len(output.indices),
         )
-    place %= len(store.indices) + 1
+    place %= len(output.indices) + 1
 
     def with_part(cell: Sequence[Expr], part: Expr) -> tuple[Expr, ...]:
         return (*cell[:place], part, *cell[place:])
 
-    shape = with_part(store.buffer.shape, top.analyzer().simplify(maximum(target.node.extent, 0)))
-    name = unused_name(sch.func, f"{old.name}_rf")
-    parts = Buffer(unused_name(sch.func, f"{store.buffer.name}_rf"), shape, store.buffer.dtype)
+    count = top.analyzer().simplify(maximum(target.node.extent, 0))
+    name, new_name = unused_name(sch.func, f"{old.name}_rf"), namer(sch.func)
     spatial = [axis for axis in old.axes if axis.kind is AxisKind.SPATIAL]
 
     part = Axis(Var(f"v{chosen.name}"), target.node.extent, AxisKind.SPATIAL, chosen)
     inner = [Axis(Var(f"v{o.var.name}"), o.extent, AxisKind.REDUCE, o.var) for o in others]
     by_axis = {a.value: a.var for a in (part, *inner) if isinstance(a.value, Var)}
-    term = substitute(term, {a.var: substitute(a.value, by_axis) for a in stage.ordered_axes})
-    cell = with_part(store.indices, part.var)
-    body = Store(parts, cell, binary(op, parts[cell], term) if inner else term)
-    init = Store(parts, cell, identity(op, parts.dtype)) if inner else None
+    bindings = {a.var: substitute(a.value, by_axis) for a in stage.ordered_axes}
+    terms = [substitute(term, bindings) for term in fold.terms]
+    origin = {axis.var: ZERO for axis in inner}
+    starts = fold.start([substitute(term, origin) for term in terms]) if inner else terms
+    parts = [
+        Buffer(new_name(f"{like.name}_rf"), with_part(like.shape, count), value.dtype)
+        for value, like in zip(starts, cycle(cell.buffer for cell in fold.cells))
+    ]
+    cells = [buffer[with_part(output.indices, part.var)] for buffer in parts]
+    body = assigned(cells, fold.step(cells, terms) if inner else terms)
+    init = seq(assigned([c], [v]) for c, v in zip(cells, starts, strict=True)) if inner else None
     partial = Block(name, (part, *spatial, *inner), body, init, old.predicate, old.annotations)
 
     values: dict[Var, Expr] = {other.var: ZERO for other in others}
@@ -182,36 +194,32 @@ def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
     renamed = {a.var: ZERO for a in old.axes} | {
         a.var: b.var for a, b in zip(spatial, axes, strict=True)
     }
-    cell = tuple(substitute(index, renamed) for index in store.indices)
-    body = Store(
-        store.buffer, cell, binary(op, store.buffer[cell], parts[with_part(cell, total.var)])
-    )
+    at = [substitute(index, renamed) for index in output.indices]
+    cells = [cell.buffer[at] for cell in fold.cells]
+    body = assigned(cells, fold.join(cells, [buffer[with_part(at, total.var)] for buffer in parts]))
     start = old.init and substitute(old.init, renamed)
     combined = Block(old.name, (total, *axes), body, start, predicate, old.annotations)
 
     first = stage.site.rebuilt(top.depth, partial)
-    sch.commit(top.replaced(seq([first, wrapped(nest, combined)]), allocating=[parts]))
+    sch.commit(top.replaced(seq([first, wrapped(nest, combined)]), allocating=parts))
     return sch.block_handle(name)
 
 
 def _require_factorable(
-    stage: Stage, top: Site[Stmt], reducing: Sequence[For], conditions: Sequence[Expr]
-) -> tuple[str, Expr]:
-    """The operator and the term of the block's accumulation."""
+    stage: Stage,
+    top: Site[Stmt],
+    cells: Sequence[Load],
+    reducing: Sequence[For],
+    conditions: Sequence[Expr],
+) -> None:
     block, analyzer = stage.block, stage.site.analyzer()
-    if (step := accumulation(block.body)) is None or not isinstance(block.body, Store):
-        raise Refusal(
-            "{block} is not one store of the form `B[i] = B[i] op term`",
-            hint="write the reduction with +, *, min, max or a bitwise operator",
-            block=block,
-        )
     variables = {loop.var for loop in reducing}
     every = {loop.node.var for loop in stage.site.loops()}
     spatial = [axis.value for axis in block.axes if axis.kind is AxisKind.SPATIAL]
     ordered = {axis.var for axis in stage.ordered_axes}
     if (
         any(value.vars & variables for value in spatial)
-        or any(index.vars & ordered for index in block.body.indices)
+        or any(index.vars & ordered for index in cells[0].indices)
         or any(loop.extent.vars & every for loop in reducing)
         or any(loop.extent.vars & variables for loop in stage.site.controls(top.depth)[0])
         or not all(
@@ -228,11 +236,10 @@ def _require_factorable(
         not (stage.reduces_within(top.depth) and stage.runs_once(top.depth))
         or any(other_user(top.node, block, [b], writing=True) for b in read_by_init)
         or any(axis.kind is not AxisKind.REDUCE for axis in stage.ordered_axes)
-        or len(stage.outputs) > 1
+        or len(stage.outputs) > len(cells)
     ):
         raise Refusal(
             "the reduction in {block} is repeated, or interleaved with blocks that it affects",
             hint="rfactor before moving other blocks under its loops",
             block=block,
         )
-    return step

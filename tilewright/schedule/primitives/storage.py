@@ -24,14 +24,14 @@ from tilewright.schedule.stages import (
     require_private_outputs,
 )
 from tilewright.schedule.state import State, primitive
-from tilewright.tir.access import accesses
+from tilewright.tir.access import accesses, assumes_dense
 from tilewright.tir.dependence import buffers_used
 from tilewright.tir.expr import ZERO, Buffer, Const, Expr, Var
 from tilewright.tir.footprint import Footprint, only_bounds_above
 from tilewright.tir.intrinsics import all_of
 from tilewright.tir.linear import stride_along
-from tilewright.tir.stmt import Store
-from tilewright.tir.visit import redirect, substitute
+from tilewright.tir.stmt import Block, PrimFunc, Store
+from tilewright.tir.visit import find_all, redirect, substitute
 
 ALIGNMENT = "buffer_dim_align"
 
@@ -67,6 +67,12 @@ def set_scope(
     sch.commit(with_buffer(sch.func, old, Buffer(name, old.shape, old.dtype, storage_scope)))
 
 
+def aligned_buffers(func: PrimFunc) -> set[Buffer]:
+    """Those whose rows lowering may pad."""
+    blocks = (block for block in find_all(func.body, Block) if ALIGNMENT in block.annotations)
+    return {buffer for block in blocks for buffer in buffers_used(block)[1]}
+
+
 @primitive
 def storage_align(
     sch: State, block: BlockRV | str, buffer_index: int, axis: int, factor: int, offset: int
@@ -80,6 +86,13 @@ def storage_align(
     site = sch.block(block)
     buffer = operand(sch, site.node, "write", buffer_index)
     require_intermediate(site, buffer)
+    escapes = [a.block for a in accesses(sch.func.body, buffer) if a.indices is None]
+    if any(assumes_dense(user or sch.func.body, buffer) for user in escapes):
+        raise Refusal(
+            "a call is given the address of {buffer} without its strides, so its rows cannot move",
+            hint="pass the strides to the call, or align a cache of the buffer",
+            buffer=buffer,
+        )
     axis, rank = sch.integer(axis, "the axis"), len(buffer.shape)
     if not -rank <= axis < rank:
         raise Refusal(
