@@ -19,7 +19,8 @@ def transformer(layers, width=128, heads=4, length=64):
         weights |= {f"w{part}{n}": (width, width) for part in "qkvud"} | {f"scale{n}": (width,)}
         for part, order in zip("qkv", ("1, 0, 2", "1, 2, 0", "1, 0, 2"), strict=True):
             body.append(
-                f"all{part}{n} = MatMul(x{n}, w{part}{n}) by{part}{n} = Reshape(all{part}{n}, shape)"
+                f"all{part}{n} = MatMul(x{n}, w{part}{n})"
+                f" by{part}{n} = Reshape(all{part}{n}, shape)"
                 f" {part}{n} = Transpose<perm = [{order}]>(by{part}{n})"
             )
         body.append(
@@ -45,7 +46,7 @@ def main():
         print(
             f"one operator, ONNX Runtime: {microseconds(lambda: theirs.run(None, inputs)):.1f} us"
         )
-        for layers in (12, 120, 1200):
+        for layers in (12, 120):
             transformer(layers).write(path)
             start = time.perf_counter()
             tw.compile(path)
