@@ -235,3 +235,19 @@ def test_pool_works_after_a_fork():
         built(-rows(900), out)
         os._exit(int(not np.array_equal(out, rows(900)[::-1] * -2)))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_checked_vector_is_still_loaded_whole():
+    @T.prim_func
+    def prefix(a: T.handle, B: T.Buffer((40,), "float32")):
+        n = T.int64()
+        A = T.match_buffer(a, (n,), "float32")
+        for i in T.vectorized(40):
+            B[i] = A[i]
+
+    built, out = tw.build(prefix), np.zeros(40, np.float32)
+    built(np.arange(41, dtype=np.float32), out)
+    np.testing.assert_array_equal(out, np.arange(40))
+    assert "gather" not in built.get_source()
+    with pytest.raises(ExecutionError, match="out of range for A"):
+        built(np.zeros(39, np.float32), out)

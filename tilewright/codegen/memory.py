@@ -6,7 +6,7 @@ from tilewright.codegen.arithmetic import from_memory, number, to_memory
 from tilewright.codegen.builder import Builder, Value
 from tilewright.codegen.spelling import stored_as, type_of, vector_of
 from tilewright.runtime.abi import ALIGNMENT, RESERVE
-from tilewright.tir import Analyzer, Broadcast, Buffer, Const, Expr, Load, Ramp, Var, dtypes
+from tilewright.tir import Analyzer, Broadcast, Buffer, Call, Const, Expr, Load, Ramp, Var, dtypes
 from tilewright.tir.dtypes import INDEX
 from tilewright.tir.expr import ZERO
 from tilewright.tir.facts import is_index
@@ -111,6 +111,9 @@ class Memory:
         if lanes == 1:
             return self._position(buffer, indices), 1
         *row, last = indices
+        while isinstance(last, Call) and last.op == "require":  # checked lanes may still be a run
+            self._evaluate(last)
+            last = last.operands[0]
         if isinstance(last, Ramp) and all(index.dtype == INDEX for index in row):
             base, stride = last.operands
             return self._position(buffer, [*row, base]), stride.value if isinstance(
