@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.schedule.kernels import assert_refused, start
+from tests.schedule.kernels import assert_preserved, assert_refused, start
 from tilewright.build import build
 from tilewright.script import from_source
 
@@ -82,3 +82,25 @@ def test_terms_change_order_only_if_that_cannot_matter(step, rule, dtype):
 def test_a_choice_that_is_no_ordering_is_not_factored(keeps):
     sch, (_, k) = start(argmax(keeps, "int32"), "C")
     assert_refused(sch, "nor like an argmax", sch.rfactor, sch.split(k, [None, 2])[0], 0)
+
+
+def test_the_init_tells_which_cells_a_conditional_update_may_write():
+    func = from_source("""
+@T.prim_func
+def main(A: T.Buffer((4, 5), "float32"), P: T.Buffer((4,), "int64")):
+    V = T.alloc_buffer((4,), "float32")
+    for i, k in T.grid(4, 5):
+        with T.block("C"):
+            vi, vk = T.axis.remap("SR", [i, k])
+            with T.init():
+                P[vi] = 0
+                V[vi] = A[vi, 0]
+            if A[vi, vk] > V[vi]:
+                P[vi] = vk
+                V[vi] = A[vi, vk]
+""")
+    sch, (i, k) = start(func, "C")
+    copy = sch.cache_write("C", 0, "local")
+    assert_refused(sch, "may not write every cell", sch.reverse_compute_at, copy, k)
+    sch.reverse_compute_at(copy, i)
+    assert_preserved(func, sch)

@@ -454,3 +454,22 @@ def test_loops_of_a_split_within_a_split_can_be_reordered_though_both_overshoot(
     first, second, third = sch.split(inner, [None, 2, 4])
     sch.reorder(second, first, third, outer)
     assert_preserved(func, sch)
+
+
+def test_cache_inplace_puts_back_only_the_cells_that_it_took():
+    @T.prim_func
+    def clipped(A: T.Buffer((4,), "int32"), C: T.Buffer((4,), "int32")):
+        B = T.alloc_buffer((12,), "int32")
+        for i in range(4):
+            B[i * 3] = A[i]
+        for i in range(4):
+            with T.block("clip"):
+                vi = T.axis.spatial(4, i)
+                if B[vi * 3] < 0:
+                    B[vi * 3] = 0
+        for i in range(4):
+            C[i] = B[i * 3]
+
+    sch = Schedule(clipped)
+    sch.cache_inplace("clip", 0, "local")
+    assert_preserved(clipped, sch)

@@ -92,12 +92,15 @@ def copies_written_cells(func: PrimFunc, copy: str, buffer: Buffer) -> bool:
 
 
 def staged_reads(
-    reads: Sequence[Access], analyzer: Analyzer, copy: Block, build: Callable[[Stmt], PrimFunc]
+    reads: Sequence[Access],
+    analyzer: Analyzer,
+    copy: Block,
+    build: Callable[[Stmt, Footprint], PrimFunc],
 ) -> PrimFunc:
-    """The function that `build` makes around a nest which runs `copy` for the cells read."""
+    """The function that `build` makes from a nest which runs `copy`, and the cells it takes."""
     buffer = next(iter(buffers_used(copy)[0]))
     for attempt, cells in enumerate(regions_read(reads, analyzer)):
-        func = build(over(cells, copy, unit_loops=True))
+        func = build(over(cells, copy, unit_loops=True), cells)
         is_exact = attempt and not any(buffer in buffers_used(r.block or r.stmt)[1] for r in reads)
         if is_exact or copies_written_cells(func, copy.name, buffer):
             return func
@@ -113,7 +116,7 @@ def cells_written(top: Site[Stmt], buffer: Buffer) -> Footprint | None:
     analyzer = top.analyzer()
     writes = [access for access in accesses(top.node, buffer) if access.writes]
     for main in reversed(writes):
-        cells = None if main.zeros else written_cells(main, 0, analyzer)
+        cells = written_cells(main, 0, analyzer)
         if cells and all(other is main or covers(main, other, analyzer) for other in writes):
             return cells
     return None

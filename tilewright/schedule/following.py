@@ -64,7 +64,7 @@ def pulled(stage: Stage, tile: Site[Stmt], place: Callable[[Footprint], PrimFunc
     refusals = []
     for buffer in stage.inputs:
         for write in reversed(_seen(tile.node, buffer)):
-            if write.writes and not write.zeros:
+            if write.writes:  # an init comes last, and serves if the updates are conditional
                 try:
                     return _following(stage, tile, write, place)
                 except Refusal as refusal:
@@ -83,7 +83,7 @@ def _following(
     main = next(a for a in found if a.writes and a.stmt is write.stmt)
     own, inside_tile = set(walk(block)), {a.stmt for a in _seen(tile.node, buffer)}
     others = [a for a in found if a.writes and a is not main]
-    others = [a for a in others if not (a.zeros and a.block is main.block)]
+    others = [a for a in others if main.zeros or not (a.zeros and a.block is main.block)]
     cells = written_cells(write, 0, analyzer)
     if (
         cells is None
@@ -107,7 +107,7 @@ def _following(
         raise _straddles(stage, buffer)
     # A block that only overwrites may run early and again: its last run sees the finished cell.
     overwrites = stage.repeatable and moved.reduces_fully(moved.site.own_nest().depth)
-    if not (overwrites and one_cell) or may_stop(block):
+    if not (overwrites and one_cell) or main.zeros or may_stop(block):
         overlaps = Overlaps(outside)
         rivals = [a for a in (main, *others) if a.stmt in inside_tile]
         finished = all(overlaps.same_iteration(main, a, loops) for a in rivals)

@@ -8,7 +8,6 @@ from tilewright.schedule.copies import (
     outermost,
     read_only,
     reading_nest,
-    regions_read,
     staged_reads,
     with_write_cache,
     writing_nest,
@@ -29,7 +28,8 @@ from tilewright.tir.dependence import (
     touches,
 )
 from tilewright.tir.expr import Buffer
-from tilewright.tir.stmt import Block, For, Seq, Stmt, Store, seq
+from tilewright.tir.footprint import Footprint
+from tilewright.tir.stmt import Block, For, PrimFunc, Seq, Stmt, Store, seq
 from tilewright.tir.visit import map_children, redirect
 
 
@@ -107,7 +107,7 @@ def cache_read(
         reads,
         top.analyzer(),
         copy_block(cache.name, buffer, cache),
-        lambda copy: parent.replaced(seq([*stmts[:first], copy, *stmts[first:]]), [cache]),
+        lambda copy, _: parent.replaced(seq([*stmts[:first], copy, *stmts[first:]]), [cache]),
     )
     sch.commit(func, suspects=[buffer])
     return sch.block_handle(cache.name)
@@ -161,13 +161,13 @@ def cache_inplace(
     found, analyzer = accesses(top.node, buffer), top.analyzer()
     if written := cells_written(top, buffer):
         found = [access for access in found if not access.writes]
-    else:  # cells that are not written go back as they came
-        written = next(regions_read(found, analyzer))
-    rest = [redirect(top.node, buffer, cache), over(written, copy_block(back, cache, buffer), True)]
-    copy = copy_block(cache.name, buffer, cache)
-    func = staged_reads(
-        found, analyzer, copy, lambda nest: top.replaced(seq([nest, *rest]), [cache])
-    )
+
+    def build(first: Stmt, taken: Footprint) -> PrimFunc:
+        # If it is not known which cells are written, all that were taken go back.
+        last = over(written or taken, copy_block(back, cache, buffer), unit_loops=True)
+        return top.replaced(seq([first, redirect(top.node, buffer, cache), last]), [cache])
+
+    func = staged_reads(found, analyzer, copy_block(cache.name, buffer, cache), build)
     sch.commit(func, suspects=[buffer])
     return [sch.block_handle(cache.name), sch.block_handle(back)]
 
@@ -206,7 +206,7 @@ def _read_through(
         accesses(reader, cache),
         top.analyzer(),
         copy_block(cache.name, buffer, cache),
-        lambda copy: top.replaced(seq([copy, reader]), [cache]),
+        lambda copy, _: top.replaced(seq([copy, reader]), [cache]),
     )
     sch.commit(func, suspects=[buffer])
     return sch.block_handle(cache.name)

@@ -34,7 +34,7 @@ from tilewright.tir.footprint import Footprint, extents_of, footprint
 from tilewright.tir.intrinsics import all_of, any_of, ceildiv
 from tilewright.tir.selection import final_values
 from tilewright.tir.stmt import AxisKind, Stmt, Store, seq
-from tilewright.tir.visit import expr_rewriter, subexpressions, substitute
+from tilewright.tir.visit import expr_rewriter, expressions, subexpressions, substitute, walk
 
 
 @primitive
@@ -189,9 +189,8 @@ def _plain_store(stage: Stage, grown: Collection[Var]) -> Store:
         store = Store(output.buffer, output.indices, value)
         merged = replace(block, body=store)
         found = accesses(unbound(merged))
-        divisions = [
-            p for p in subexpressions(value) if isinstance(p, Binary) and p.op in DIVISIONS
-        ]
+        parts = [p for s in walk(merged) for e in expressions(s) for p in subexpressions(e)]
+        divisions = [part for part in parts if isinstance(part, Binary) and part.op in DIVISIONS]
         if (
             isinstance(block.init, Store | None)
             and stage.outputs == [store.buffer]

@@ -83,7 +83,7 @@ def _stage_by_axes(
     )
     main = min(
         (u for u in uses if u.writes or kind == "read"),
-        key=lambda u: (bool(u.zeros), len(u.conditions)),
+        key=lambda u: (any(c.buffers for c in u.conditions), bool(u.zeros), len(u.conditions)),
     )
     points = written_cells(main, 0, top.analyzer())
     facts = with_axes(site.analyzer(), block)
