@@ -1,15 +1,18 @@
 """Fetching a buffer's next piece while the present one is in use."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.errors import ProgramError
+from tilewright.lower.nests import nests
 from tilewright.lower.simplify import descend
 from tilewright.target import Target
 from tilewright.tir import (
     Address,
     Analyzer,
     Buffer,
+    Call,
     Const,
     Evaluate,
     Expr,
@@ -17,22 +20,24 @@ from tilewright.tir import (
     LoopKind,
     PrimFunc,
     Stmt,
+    Store,
     dtypes,
 )
 from tilewright.tir.access import accesses, bounding_box
 from tilewright.tir.expr import ZERO
 from tilewright.tir.intrinsics import call_llvm, flat_index, product
 from tilewright.tir.stmt import seq
-from tilewright.tir.visit import rewrite
+from tilewright.tir.visit import rewrite, subexpressions
 
 PREFETCH = "software_prefetch"
 CACHE_LINE = 64
+CALL_EFFORT = 10  # of a function such as `exp`, beside an addition
 MAX_LINES = 8  # for each step of the innermost loop
 _INTO_L2 = tuple(Const(flag, "int32") for flag in (0, 2, 1))  # read; locality; data
 
 
 def insert_prefetches(func: PrimFunc, target: Target) -> Stmt:
-    """A loop annotated with a parameter's place fetches what follows the part that it reads.
+    """A loop annotated with parameters' places fetches what follows the part that it touches.
 
     Many tiles read one panel of weights. Hardware prefetching would ask for the next panel only
     when its first tile needs it, faster than memory can answer. This spreads it over all tiles.
@@ -40,33 +45,46 @@ def insert_prefetches(func: PrimFunc, target: Target) -> Stmt:
 
     def visit(stmt: Stmt, analyzer: Analyzer) -> Stmt:
         if isinstance(stmt, For) and PREFETCH in stmt.annotations:
-            place = stmt.annotations[PREFETCH]
-            if not isinstance(place, int | Const) or not 0 <= int(place) < len(func.buffers):
-                raise ProgramError(f"the annotation {PREFETCH} must be a buffer parameter's place")
             inside = analyzer.bind(stmt.var, stmt.extent)
-            stmt = replace(stmt, body=_spread(stmt.body, func.buffers[int(place)], inside))
+            stmt = replace(stmt, body=_spread(stmt.body, _named(stmt, func), inside))
         return descend(stmt, analyzer, visit)
 
     return visit(func.body, Analyzer.of(func))
 
 
-def _spread(body: Stmt, buffer: Buffer, analyzer: Analyzer) -> Stmt:
-    reads = accesses(body, buffer)
-    loops = [loop for read in reads[:1] for loop in read.loops if loop.kind is LoopKind.SERIAL]
-    if not loops:
+def _named(loop: For, func: PrimFunc) -> list[Buffer]:
+    value = loop.annotations[PREFETCH]
+    places = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(at, int | Const) and 0 <= int(at) < len(func.buffers) for at in places):
+        raise ProgramError(
+            f"the annotation {PREFETCH} must be a buffer parameter's place, or a list of them"
+        )
+    return [func.buffers[int(place)] for place in places]
+
+
+def _spread(body: Stmt, buffers: list[Buffer], analyzer: Analyzer) -> Stmt:
+    """Put the fetches in the innermost serial loop of the nest that computes the most."""
+
+    def counts(loops: Sequence[For]) -> list[float]:
+        inside = analyzer.bind_all((loop.var, loop.extent) for loop in loops)
+        return [inside.bounds(loop.extent)[1] for loop in loops]
+
+    def effort(nest: tuple[Store, Sequence[For]]) -> float:
+        calls = sum(isinstance(part, Call) for part in subexpressions(nest[0].value))
+        return math.prod(counts(nest[1])) * (1 + CALL_EFFORT * calls)
+
+    _, around = max(nests(body, Store), key=effort, default=(None, ()))
+    loops = [loop for loop in around if loop.kind is LoopKind.SERIAL]
+    if not loops or not 0 < (steps := math.prod(counts(loops))) < math.inf:
         return body
-    box = bounding_box(reads, analyzer)
-    inside = analyzer.bind_all((loop.var, loop.extent) for loop in loops)
-    cells, *counts = (
-        inside.bounds(e)[1] for e in (product(box.extents), *(x.extent for x in loops))
-    )
-    if math.isinf(cells * math.prod(counts)):
-        return body
-    pace = math.ceil(cells / math.prod(counts))
-    step = flat_index([loop.var for loop in loops], [Const(count) for count in counts])
-    ahead = flat_index(box.starts, buffer.shape) + int(cells) + step * pace
-    line = CACHE_LINE // dtypes.itemsize(buffer.dtype)
-    fetches = [_fetch(buffer, ahead + offset) for offset in range(0, pace, line)[:MAX_LINES]]
+    step = flat_index([loop.var for loop in loops], [Const(count) for count in counts(loops)])
+    fetches = []
+    for buffer in buffers:
+        box = (touches := accesses(body, buffer)) and bounding_box(touches, analyzer)
+        if box and math.isfinite(cells := analyzer.bounds(product(box.extents))[1]):
+            pace, line = math.ceil(cells / steps), CACHE_LINE // dtypes.itemsize(buffer.dtype)
+            ahead = flat_index(box.starts, buffer.shape) + int(cells) + step * pace
+            fetches += [_fetch(buffer, ahead + at) for at in range(0, pace, line)[:MAX_LINES]]
 
     def change(stmt: Stmt) -> Stmt:
         if isinstance(stmt, For) and stmt.var is loops[-1].var:

@@ -65,7 +65,7 @@ def bordered(x: Tensor, borders: Pads, fill: Expr, planar: bool = False) -> Tens
     """`x` in memory, with a border around its positions."""
     pads = [(0, 0), *borders, (0, 0)]
     shape = padded_shape(x, pads)
-    if shape == x.shape and (x.stage is None or planar):
+    if shape == x.shape and (x.stage is None or x.stage.tag == KEEP or planar):
         return x
     name, axes = "copy" if shape == x.shape else "pad", ["n", *_names(x.ndim - 2), "c"]
     return _in_planes(
@@ -77,9 +77,18 @@ class _Slide:
     """Windows on a padded tensor: `taps` run through one window, and `places` count them."""
 
     def __init__(
-        self, x: Tensor, windows: Sequence[Window], fill: Expr, planar: bool = False
+        self,
+        x: Tensor,
+        windows: Sequence[Window],
+        fill: Expr,
+        *,
+        streams: bool,
+        planar: bool = False,
     ) -> None:
+        """`streams` says that each channel has windows of its own."""
         self.windows = windows
+        if streams and x.stage and not planar:  # so that the border can be left to the window
+            x = bordered(x, [(0, 0)] * len(windows), fill)
         self.padded = bordered(
             x, [(window.before, window.after) for window in windows], fill, planar
         )
@@ -110,7 +119,9 @@ def conv(
     agree(x.shape[-1], simplify(inputs * groups), "the weights do not fit the input's channels")
     expect(channels % groups == 0, f"{{}} output channels do not make {groups} groups", channels)
     outputs = simplify(channels // groups)
-    slide = _Slide(x, windows, Const(0, x.dtype), planar)
+    slide = _Slide(
+        x, windows, Const(0, x.dtype), streams=inputs is ONE and outputs is ONE, planar=planar
+    )
     c = te.reduce_axis((0, inputs), "c")
 
     def cell(n: Expr, *at: Expr) -> te.Reduce:
@@ -129,7 +140,7 @@ def conv(
 
 
 def _pool(name: str, op: str, x: Tensor, windows: Sequence[Window], fill: Expr) -> Tensor:
-    slide = _Slide(x, windows, fill)
+    slide = _Slide(x, windows, fill, streams=True)
     return stage(
         name,
         (x.shape[0], *slide.places, x.shape[-1]),

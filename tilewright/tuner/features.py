@@ -1,12 +1,11 @@
 """A scheduled kernel as a fixed number of numbers, read from its loops with no lowering."""
 
 import math
-from collections.abc import Iterator
 
+from tilewright.lower.nests import nests
 from tilewright.lower.prefetch import PREFETCH
-from tilewright.tir import Block, For, LoopKind, PrimFunc, Stmt, Store, dtypes
+from tilewright.tir import Block, For, LoopKind, PrimFunc, Store, dtypes
 from tilewright.tir.access import accesses
-from tilewright.tir.visit import children
 from tilewright.tuner.stages import Context
 
 LEVELS = 8  # loops around the busiest store, from the innermost
@@ -21,15 +20,15 @@ def features(func: PrimFunc, context: Context) -> list[float]:
     def steps(loops: tuple[For, ...], *kinds: LoopKind) -> int:
         return math.prod(context.typical(x.extent) for x in loops if not kinds or x.kind in kinds)
 
-    nests = list(_nests(func.body, ()))
-    if not nests:
+    found = [nest for nest in nests(func.body, Block) if isinstance(nest[0].body, Store)]
+    if not found:
         return [0.0] * WIDTH
-    block, loops = max(nests, key=lambda nest: steps(nest[1]))
+    block, loops = max(found, key=lambda nest: steps(nest[1]))
     tasks = steps(loops, LoopKind.PARALLEL)
     row = [
         math.log2(steps(loops) + 1),
-        sum(steps(others) for _, others in nests) / steps(loops),
-        len({others[0].var for _, others in nests if others}),
+        sum(steps(others) for _, others in found) / steps(loops),
+        len({others[0].var for _, others in found if others}),
         math.log2(tasks),
         -(-tasks // context.threads) * context.threads / tasks,
         steps(loops, LoopKind.UNROLLED),
@@ -47,10 +46,3 @@ def features(func: PrimFunc, context: Context) -> list[float]:
         row += [math.log2(extent), _KINDS.index(loop.kind), reduces, PREFETCH in loop.annotations]
         row += [*map(math.log2, touched), *[0.0] * (OPERANDS - len(touched))]
     return row + [0.0] * (WIDTH - len(row))
-
-
-def _nests(stmt: Stmt, loops: tuple[For, ...]) -> Iterator[tuple[Block, tuple[For, ...]]]:
-    if isinstance(stmt, Block) and isinstance(stmt.body, Store):
-        yield stmt, loops
-    for child in children(stmt):
-        yield from _nests(child, (*loops, stmt) if isinstance(stmt, For) else loops)

@@ -33,7 +33,7 @@ class Nest:
     unrolled: list[LoopRV] = field(default_factory=list)
     vectorized: LoopRV | None = None
     first_reduction: LoopRV | None = None
-    prefetches: list[tuple[LoopRV, int]] = field(default_factory=list)
+    prefetches: list[tuple[LoopRV, list[int]]] = field(default_factory=list)
 
 
 def own_loops(sch: Schedule, handles: Sequence[LoopRV], block: BlockRV, stage: Stage) -> list[Loop]:

@@ -138,7 +138,7 @@ class ReductionTiler:
             nest.for_producers = joins[-1] if joins and not apart else None
         weights = self._pack_weights(tile)
         if weights is not None and reusing and grid and choose(sch, {True: 1, False: 1.05}):
-            nest.prefetches.append((reusing[-1].handle, weights))
+            nest.prefetches.append((reusing[-1].handle, [weights]))
         return nest
 
     def _rows_first(self, tile: tuple[int, int], grid: list[Loop], panels: Loop | None) -> bool:

@@ -13,7 +13,7 @@ from tilewright.schedule import BlockRV, LoopRV, Schedule
 from tilewright.tir import PrimFunc, dtypes
 from tilewright.tir.expr import ZERO
 from tilewright.tuner.maps import tile_map
-from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, own_loops
+from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, choose, own_loops
 from tilewright.tuner.prepare import prepare
 from tilewright.tuner.reductions import ReductionTiler, shared_operand
 from tilewright.tuner.stages import Context, Stage, separable_axes, stages_of
@@ -100,8 +100,8 @@ class _Placer:
                 tasks = sch.fuse(*nest.parallel) if len(nest.parallel) > 1 else nest.parallel[0]
                 if context.threads > 1 and (symbolic or work > PARALLEL_CYCLES):
                     sch.parallel(tasks)
-        for loop, weights in nest.prefetches:
-            sch.annotate(tasks if tasks and loop in nest.parallel else loop, PREFETCH, weights)
+        for loop, places in nest.prefetches:
+            sch.annotate(tasks if tasks and loop in nest.parallel else loop, PREFETCH, places)
 
     def _join(self, move: Callable[[BlockRV, LoopRV], None], stage: Stage, loop: LoopRV) -> None:
         try:
@@ -140,9 +140,21 @@ class _Placer:
             )
         tiler = ReductionTiler(sch, block, stage, loops, separable)
         nest = tiler.tile(None if inside else [self._chain(producer) for producer in producers])
-        if inside and shared_operand(stage) is None:
-            nest.for_consumers = None  # keep the rows together for the stages that follow
+        if shared_operand(stage) is None:
+            if inside:
+                nest.for_consumers = None  # keep the rows together for the stages that follow
+            elif nest.for_consumers and stage.last_axis not in separable:
+                nest.prefetches += self._next_rows(nest.for_consumers, stage)
         return nest
+
+    def _next_rows(self, loop: LoopRV, stage: Stage) -> list[tuple[LoopRV, list[int]]]:
+        """A row-wise kernel reads, computes and writes in turn. Fetching ahead overlaps them."""
+        context = stage.context
+        sizes = [context.bytes_of(buffer) for buffer in self.sch.func.buffers]
+        cached = sum(sizes) < context.target.l2_bytes * context.threads
+        if not choose(self.sch, {False: 1, True: 1.05 if cached else 0.95}):
+            return []
+        return [(loop, [place for place, size in enumerate(sizes) if size == max(sizes)])]
 
     def _align_rows(self, stage: Stage) -> None:
         """Start a temporary's rows on whole vectors.
