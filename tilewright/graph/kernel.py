@@ -61,7 +61,7 @@ def _suits_winograd(value: Value) -> bool:
         return False
     x, weights = value.inputs
     windows = [(w.size, w.stride, w.dilation) for w in value.attrs["windows"]]
-    return windows == [(3, 1, 1)] * 2 and weights.is_constant and static(x.shape) is not None
+    return windows == [(3, 1, 1)] * 2 and weights.is_constant and static(x.shape[1:]) is not None
 
 
 def _as_winograd(conv: Value, tile: int) -> Value:

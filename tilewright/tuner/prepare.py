@@ -4,9 +4,10 @@ from contextlib import suppress
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule
-from tilewright.tir import Load, Select
+from tilewright.tir import Select
 from tilewright.tuner.nest import choose, own_loops
-from tilewright.tuner.reductions import COPY_SCOPE, shared_operand, weight_index
+from tilewright.tuner.packing import COPY_SCOPE, weight_index
+from tilewright.tuner.reductions import shared_operand
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 MIN_ROWS_TO_COPY = 4  # a copy of an operand pays only if this many rows read it
@@ -50,10 +51,6 @@ def _inline_borders(sch: Schedule, stages: list[Stage]) -> None:
                 sch.compute_inline(sch.get_block(stage.name))
 
 
-def _read_index(stage: Stage, load: Load) -> int:
-    return list(dict.fromkeys(x.buffer for x in stage.loads)).index(load.buffer)
-
-
 def _make_columns_adjacent(sch: Schedule, stage: Stage) -> bool:
     """Try to let vectors run along the result's rows, by repacking or copying an operand."""
     axis, shared = stage.last_axis, shared_operand(stage)
@@ -76,7 +73,7 @@ def _make_columns_adjacent(sch: Schedule, stage: Stage) -> bool:
     if strided or (
         not staged and choose(sch, {True: 1 if scattered and far_apart else 1.1, False: 1.05})
     ):
-        copy = sch.cache_read(sch.get_block(stage.name), _read_index(stage, shared), COPY_SCOPE)
+        copy = sch.cache_read(sch.get_block(stage.name), stage.read_index(shared), COPY_SCOPE)
         if strided:
             place = next(i for i, index in enumerate(shared.indices) if axis in index.vars)
             sch.transform_layout(

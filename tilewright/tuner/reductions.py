@@ -13,14 +13,13 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from tilewright.schedule import BlockRV, Schedule
-from tilewright.tir import Expr, Load, Var, dtypes
-from tilewright.tir.linear import linear
+from tilewright.tir import Load, Var, dtypes
 from tilewright.tuner.estimate import Product, Staging, block_shape, register_tiles, task_shapes
 from tilewright.tuner.nest import Loop, Nest, choose, choose_each, cut, handles, present
+from tilewright.tuner.packing import COPY_SCOPE, pack, weight_index
 from tilewright.tuner.stages import Stage
 
 MAX_UNROLLED_UPDATES = 100
-COPY_SCOPE = "panels"  # of a copy that is made only to be laid out as a tile reads it
 MAX_TAPS = 11
 BUSY_STEP = 32  # with this many updates, a loop's own instructions cost nothing
 
@@ -31,12 +30,6 @@ def shared_operand(stage: Stage) -> Load | None:
     wide = [load for load in stage.loads if stage.last_axis in load.vars]
     shared = [load for load in wide if len(long) == 1 or not load.vars.issuperset(long)]
     return shared[-1] if shared and len(stage.loads) > 1 else None
-
-
-def weight_index(sch: Schedule, load: Load) -> int | None:
-    """The place of the loaded buffer among the parameters, if its layout is ours to choose."""
-    free = sch.func.attrs.get("layout_free_buffers", ())
-    return next((int(place) for place in free if sch.func.buffers[place] is load.buffer), None)
 
 
 class ReductionTiler:
@@ -117,10 +110,8 @@ class ReductionTiler:
             blocks, depth, reusing = [], self.depth, []
             outer = present(*tasks, *self.held, *grid, panels)
         if self.sliding:
-            depth, unrolled = (
-                [x for x in depth if x is not self.sliding],
-                present(rows, self.sliding),
-            )
+            depth = [loop for loop in depth if loop is not self.sliding]
+            unrolled = present(rows, self.sliding)
         else:
             depth, steps = self._unroll_depth(depth, tile[0] * tile[1])
             unrolled = present(*steps, rows)
@@ -181,9 +172,13 @@ class ReductionTiler:
             place = weight_index(self.sch, load)
             if load is self.shared and (place is not None or load.buffer.scope == COPY_SCOPE):
                 width = min(tile[1] * lanes, 1 << (self.columns.extent - 1).bit_length())
-                shared = place if self._pack(load, self.columns, width) else None
+                shared = (
+                    place
+                    if pack(self.sch, self.block, self.stage, load, self.columns, width)
+                    else None
+                )
             elif place is not None and tile[0] > 1 and self.stage.last_axis not in load.vars:
-                self._pack(load, self.rows[-1], tile[0])
+                pack(self.sch, self.block, self.stage, load, self.rows[-1], tile[0])
         return shared
 
     def _staging(self, producers: Sequence[Sequence[Stage]]) -> Staging:
@@ -213,11 +208,7 @@ class ReductionTiler:
         for place, loop in reversed(list(enumerate(self.depth))):
             if loop.extent > room:
                 outer, inner = cut(self.sch, loop, -(-loop.extent // -(-loop.extent // room)))
-                inside = [inner] if inner else []
-                return [*self.depth[:place], *([outer] if outer else [])], [
-                    *inside,
-                    *self.depth[place + 1 :],
-                ]
+                return present(*self.depth[:place], outer), present(inner, *self.depth[place + 1 :])
             room //= loop.extent
         return [], self.depth
 
@@ -231,29 +222,7 @@ class ReductionTiler:
         factors = [f for f in (1, 2, 4) if f * accumulators <= BUSY_STEP and last.extent % f == 0]
         costs = {f: 1 + 0.25 / (f * accumulators) + 0.01 * f for f in factors or [1]}
         steps, unrolled = cut(self.sch, last, choose(self.sch, costs))
-        return [*outer, *([steps] if steps else [])], [unrolled] if unrolled else []
-
-    def _pack(self, load: Load, along: Loop, width: int) -> bool:
-        """Lay weights out in panels of `width` steps of a loop, if their index is plain."""
-        places = [place for place, index in enumerate(load.indices) if index.vars & along.axes]
-        if len(places) != 1 or len(along.axes) != 1 or not along.static:
-            return False
-        (axis,), form, group = along.axes, linear(load.indices[places[0]]), along.extent
-        if form.const or form.terms.get(axis) != 1:
-            return False
-        if any(stride % group for atom, stride in form.terms.items() if atom is not axis):
-            return False
-
-        def layout(*cell: Expr) -> list[Expr]:
-            others = [index for place, index in enumerate(cell) if place != places[0]]
-            column = cell[places[0]]
-            if len(form.terms) == 1:
-                return [column // width, *others, column % width]
-            return [column // group, column % group // width, *others, column % group % width]
-
-        reads = list(dict.fromkeys(x.buffer for x in self.stage.loads))
-        self.sch.transform_layout(self.block, ("read", reads.index(load.buffer)), layout)
-        return True
+        return present(*outer, steps), present(unrolled)
 
 
 def _steps(loops: Sequence[Loop]) -> int:

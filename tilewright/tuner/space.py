@@ -10,7 +10,7 @@ from contextlib import suppress
 from tilewright.errors import ScheduleError
 from tilewright.lower.prefetch import CACHE_LINE, PREFETCH
 from tilewright.schedule import BlockRV, LoopRV, Schedule
-from tilewright.tir import PrimFunc, dtypes
+from tilewright.tir import PrimFunc, Var, dtypes
 from tilewright.tir.expr import ZERO
 from tilewright.tuner.maps import tile_map
 from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, choose, own_loops
@@ -94,7 +94,7 @@ class _Placer:
 
     def _share_out(self, nest: Nest, context: Context, work: float) -> None:
         sch, tasks = self.sch, None
-        symbolic = bool(sch.func.sizes)
+        symbolic = any(isinstance(param, Var) for param in (*sch.func.params, *sch.func.sizes))
         if nest.parallel:
             with suppress(ScheduleError):  # they depend on each other
                 tasks = sch.fuse(*nest.parallel) if len(nest.parallel) > 1 else nest.parallel[0]

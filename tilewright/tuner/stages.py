@@ -26,7 +26,7 @@ from tilewright.tir.intrinsics import flat_index, product
 from tilewright.tir.linear import stride_along
 from tilewright.tir.visit import find_all, subexpressions, substitute
 
-TRANSPOSE_CYCLES = 3  # for each vector
+TRANSPOSE_CYCLES = 5  # for each vector
 TYPICAL_SIZE = 128  # for a symbolic size of which nothing is known
 CALL_OPERATIONS = 14  # what an `exp` or `erf` costs, counted in additions
 
@@ -66,6 +66,10 @@ class Stage:
 
     def reads(self, producer: "Stage") -> list[Load]:
         return [load for load in self.loads if load.buffer is producer.store.buffer]
+
+    def read_index(self, load: Load) -> int:
+        """The number by which schedule primitives name the buffer of one of `loads`."""
+        return list(dict.fromkeys(other.buffer for other in self.loads)).index(load.buffer)
 
     def axes_for(self, producer: "Stage", axes: Sequence[Var]) -> set[Var]:
         """Our axes that decide which values of these axes of `producer` are read."""
