@@ -87,6 +87,8 @@ def random_layers(seed, count=40):
             (13, 37, 61, 127, 251, 509, 1021, 2039),
             (16, 48, 96, 320, 768, 1280, 4096),
         ]
+        if len(layers) // len(draws) % 2:  # every other round is large, or overhead would dominate
+            return rng.choice([n for pool in pools for n in pool if most // 10 <= n <= most])
         return rng.choice([n for n in rng.choices(pools, [1, 2, 2])[0] if n <= most])
 
     draws = [

@@ -106,7 +106,9 @@ def test_symbolic_kernels_need_no_bounds_checks(threads):
     net = Net()
     x = net.input((2, 40, 96), ["batch", "length", 96])
     for width in (1152, 96):
-        x = net.LayerNormalization(net.MatMul(x, net.random(96 if width > 96 else 1152, width)), net.random(width))
+        x = net.LayerNormalization(
+            net.MatMul(x, net.random(96 if width > 96 else 1152, width)), net.random(width)
+        )
     x = net.MatMul(net.Softmax(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1]))), x)
     for kernel in prepare(net.model(x), threads=threads).lowered.values():
         assert "out of range" not in kernel.script()

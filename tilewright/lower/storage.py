@@ -18,7 +18,7 @@ from tilewright.tir import (
     Seq,
     Stmt,
 )
-from tilewright.tir.access import Access, accesses, bounding_box
+from tilewright.tir.access import Access, accesses, assumes_dense, bounding_box
 from tilewright.tir.dependence import independent_iterations
 from tilewright.tir.expr import ZERO
 from tilewright.tir.intrinsics import product
@@ -80,7 +80,9 @@ def _compact(allocate: Allocate, touches: list[Access], analyzer: Analyzer) -> A
         smaller = fits or analyzer.proves(extent < whole)
         starts.append(start if smaller else ZERO)
         shape.append(extent if smaller else whole)
-    for block in {access.block for access in touches if access.writes and access.block}:
+    writers = dict.fromkeys(access.block for access in touches if access.writes and access.block)
+    escapes = any(access.indices is None for access in touches)
+    for block in () if escapes and assumes_dense(allocate.body, old) else writers:
         _align(shape, old, block)
     new = Buffer(old.name, shape, old.dtype, old.scope)
 

@@ -146,7 +146,7 @@ class Facts:
                 return min(corners), max(corners)
             case "//" if c >= 0 and d > 0:  # a divisor of zero stops the program
                 corners = [_floordiv(x, y) for x in (a, b) for y in (max(c, 1), d)]
-                return min(corners), min(max(corners), self._multiples(atom.a, atom.b) - 1)
+                return min(corners), max(corners)
             case "%" if c >= 0 and d > 0:
                 return 0, min(d - 1, b) if a >= 0 else d - 1
             case "min":
@@ -154,15 +154,6 @@ class Facts:
             case "max":
                 return max(a, c), max(b, d)
         return UNBOUNDED
-
-    def _multiples(self, value: Expr, unit: Expr) -> float:
-        """A constant `n` for which `value < n * unit` is known, as it is of a fused loop."""
-        for atom, weight in list(linear(unit).terms.items())[:1] if is_index(value) else ():
-            for fact in self._known:
-                limit = fact + linear(value) + 1
-                if limit.same(linear(unit) * (n := limit.terms.get(atom, 0) // weight)):
-                    return n
-        return math.inf
 
     def nonnegative(self, form: Linear, depth: int = PROOF_DEPTH) -> bool:
         """Whether `form >= 0` can be proved, by cancelling its atoms against what is known."""
