@@ -15,6 +15,7 @@ from tilewright.tuner.stages import Context, stages_of
 LATENCY = 4  # of a multiply-add
 L2_BYTES_PER_CYCLE = 48
 FAR_BYTES_PER_CYCLE = 10  # from the shared cache or memory
+COLD_BYTES_PER_CYCLE = 8  # from memory, while the other cores read too
 STREAM_BYTES_PER_CYCLE = 16  # the same, where much of the wait hides behind arithmetic
 TRADED_BYTES_PER_CYCLE = 6  # from another core's cache
 USABLE_CACHE = 0.6
@@ -180,6 +181,14 @@ class _Cut:
         # The kernels before and after go by rows. Threads that go across take each other's lines.
         traded = rows * (across - 1) + product.result_bytes / product.batch * (1 - 1 / across)
         streamed = (rows * row_reads + columns * column_reads) / STREAM_BYTES_PER_CYCLE
+        if product.result_bytes > self.context.target.l2_bytes * self.context.threads:
+            # Hardware prefetching follows whole rows, but not a strip of them.
+            streamed += (
+                product.result_bytes
+                / product.batch
+                * (1 - self.width / self.panels)
+                / FAR_BYTES_PER_CYCLE
+            )
         return product.batch * (streamed + traded / TRADED_BYTES_PER_CYCLE)
 
     def staging_inside(self, staging: Staging, tile_rows: int) -> float:
@@ -232,5 +241,5 @@ def kernel_cycles(func: PrimFunc, context: Context) -> float:
     weights = sum(
         context.bytes_of(func.buffers[i]) for i in func.attrs.get("layout_free_buffers", ())
     )
-    reading = weights / FAR_BYTES_PER_CYCLE
+    reading = weights / COLD_BYTES_PER_CYCLE
     return max(arithmetic, reading) + 0.5 * min(arithmetic, reading)

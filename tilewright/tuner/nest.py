@@ -30,6 +30,7 @@ class Nest:
     parallel: list[LoopRV] = field(default_factory=list)
     for_producers: LoopRV | None = None
     for_consumers: LoopRV | None = None
+    over_rows: LoopRV | None = None  # a loop of which each step takes whole rows
     unrolled: list[LoopRV] = field(default_factory=list)
     vectorized: LoopRV | None = None
     first_reduction: LoopRV | None = None

@@ -127,8 +127,11 @@ class ReductionTiler:
             once = self.shared is None and not (self._taps(self.rows) or panels)
             joins = joinable if once else nest.parallel  # further in, cells would be made twice
             nest.for_producers = joins[-1] if joins and not apart else None
+        cuts_rows = any(loop.axes & self.columns.axes for loop in outer if loop is not panels)
+        if grid and not cuts_rows and not (reusing and panels) and not self._taps(self.rows):
+            nest.over_rows = grid[-1].handle
         weights = self._pack_weights(tile)
-        if weights is not None and reusing and grid and choose(sch, {True: 1, False: 1.05}):
+        if weights is not None and reusing and choose(sch, {True: 1, False: 1.05}):
             nest.prefetches.append((reusing[-1].handle, [weights]))
         return nest
 
@@ -138,7 +141,9 @@ class ReductionTiler:
             return False
         target = self.stage.context.target
         strip = panels.extent * tile[1] * target.vector_bytes * self.product.depth
-        cost = 0.95 if strip <= target.l1_bytes else 1.03 if strip <= target.l2_bytes / 2 else 1.3
+        large = self.product.result_bytes > target.l2_bytes * self.stage.context.threads
+        room = target.l2_bytes / 4 if large else target.l1_bytes
+        cost = 0.95 if strip <= room else 1.03 if strip <= target.l2_bytes / 2 else 1.3
         return bool(choose(self.sch, {False: 1, True: cost}))
 
     def _cut_tasks(

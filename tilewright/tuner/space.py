@@ -140,21 +140,20 @@ class _Placer:
             )
         tiler = ReductionTiler(sch, block, stage, loops, separable)
         nest = tiler.tile(None if inside else [self._chain(producer) for producer in producers])
-        if shared_operand(stage) is None:
-            if inside:
-                nest.for_consumers = None  # keep the rows together for the stages that follow
-            elif nest.for_consumers and stage.last_axis not in separable:
-                nest.prefetches += self._next_rows(nest.for_consumers, stage)
+        if inside and shared_operand(stage) is None:
+            nest.for_consumers = None  # keep the rows together for the stages that follow
+        if not inside and nest.over_rows and (places := self._streamed(stage.context)):
+            nest.prefetches.append((nest.over_rows, places))
         return nest
 
-    def _next_rows(self, loop: LoopRV, stage: Stage) -> list[tuple[LoopRV, list[int]]]:
-        """A row-wise kernel reads, computes and writes in turn. Fetching ahead overlaps them."""
-        context = stage.context
-        sizes = [context.bytes_of(buffer) for buffer in self.sch.func.buffers]
-        cached = sum(sizes) < context.target.l2_bytes * context.threads
-        if not choose(self.sch, {False: 1, True: 1.05 if cached else 0.95}):
-            return []
-        return [(loop, [place for place, size in enumerate(sizes) if size == max(sizes)])]
+    def _streamed(self, context: Context) -> list[int]:
+        """The arrays whose next rows to fetch during the arithmetic, rather than after it."""
+        func, cache = self.sch.func, context.target.l2_bytes * context.threads
+        weights = func.attrs.get("layout_free_buffers", ())
+        sizes = {i: context.bytes_of(x) for i, x in enumerate(func.buffers) if i not in weights}
+        large = [place for place, size in sizes.items() if size > cache / 8]
+        cost = 0.95 if sum(sizes.values()) > cache else 1.05
+        return large if large and choose(self.sch, {False: 1, True: cost}) else []
 
     def _align_rows(self, stage: Stage) -> None:
         """Start a temporary's rows on whole vectors.
