@@ -137,7 +137,7 @@ class Finals:
         compilation = Compilation(self._workload, selections)
         compilation.lowered = {task.name: self._lowered[selections[task]] for task in selections}
         model = compilation.model()
-        weights = self._device.offer(model.weights)
+        self._device.send(weights := self._device.offer(model.weights))  # as part of its time
         return _Build(lineup, ModelParts(model.manifest, model.code, weights.stored), weights)
 
     def _crown_default(self, progress: TaskProgress, holder: Selection, database: Database) -> None:

@@ -13,6 +13,7 @@ from tilewright.driver.finals import MAX_CHALLENGERS, Finals
 from tilewright.driver.workload import Shapes, Source, Workload, load_workload
 from tilewright.errors import ArgumentError
 from tilewright.rpc import Device, private_device
+from tilewright.rpc.jobs import KEPT_BYTES
 from tilewright.runtime.threads import thread_count
 from tilewright.schedule import Schedule
 from tilewright.tir import IRModule, PrimFunc, Var, verify
@@ -158,7 +159,8 @@ class _Run:
         finals = Finals(workload, self.device)
         each, profiling = finals.build_seconds * 1.3, self.budget * PROFILE_SHARE
         challengers = int((self.budget * FINALS_SHARE - profiling) / each) - 1
-        challengers = max(1, min(challengers, MAX_CHALLENGERS))
+        room = KEPT_BYTES // (2 * finals.weight_bytes + 1)  # for all builds' weights on the device
+        challengers = max(1, min(challengers, room, MAX_CHALLENGERS))
         # Without a search there would be no finalists, so it gets half of what is left at least.
         reserve = min((challengers + 1) * each + profiling, (self._deadline - time.monotonic()) / 2)
         tasks = self._search(workload.tasks, max(reserve, 0), finals.weight_bytes)

@@ -23,6 +23,7 @@ from tilewright.rpc.messages import (
 )
 from tilewright.runtime.arrays import Array
 
+ATTEMPTS = 4  # more than two only if the worker is replaced in between
 PATIENCE_SECONDS = 600  # for a reply, beyond the job's own timeout: others may be ahead of it
 
 
@@ -55,17 +56,21 @@ class Device:
         self._offered[id(upload)] = upload
         return upload
 
+    def send(self, upload: Upload) -> None:
+        """Let an array travel now. Each goes by itself, so their sum is not bound by a message."""
+        self._post(Request(Describe(), PATIENCE_SECONDS, {upload.stored.key: upload.data}))
+
     def run(self, job: Job, timeout: float) -> Reply:
         """The reply to `job`. A job that fails, crashes or times out gives `Failed`."""
-        reply = self._post(Request(job, timeout))
-        uploads: dict[str, memoryview] = {}
-        while isinstance(reply, Missing):  # again only if the worker was replaced in between
-            offered = {upload.stored.key: upload.data for upload in self._offered.values()}
-            if not all(key in offered and key not in uploads for key in reply.keys):
-                raise RPCError("the device asked for an array that it was not offered, or has had")
-            uploads |= {key: offered[key] for key in reply.keys}
-            reply = self._post(Request(job, timeout, uploads))
-        return reply
+        for _ in range(ATTEMPTS):
+            if not isinstance(reply := self._post(Request(job, timeout)), Missing):
+                return reply
+            offered = {upload.stored.key: upload for upload in self._offered.values()}
+            if not offered.keys() >= set(reply.keys):
+                raise RPCError("the device asked for an array that it was not offered")
+            for key in reply.keys:
+                self.send(offered[key])
+        raise RPCError("the device keeps losing the arrays that it is sent")
 
     def _post(self, request: Request) -> Reply:
         connection, where = self._connection, f"the device at {self.host}:{self.port}"

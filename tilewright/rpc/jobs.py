@@ -36,11 +36,11 @@ class Runner:
 
     def run(self, request: Request) -> Reply:
         job = request.job
-        if isinstance(job, messages.Describe):
-            return messages.Description(host(), thread_count())
         for key, data in request.uploads.items():
             self._kept[key] = on_huge_pages(len(data))
             self._kept[key][:] = np.frombuffer(data, np.uint8)
+        if isinstance(job, messages.Describe):
+            return messages.Description(host(), thread_count())
         needed = dict.fromkeys(stored.key for stored in _stored_arrays(job))
         if missing := [key for key in needed if key not in self._kept]:
             return messages.Missing(tuple(missing))
