@@ -9,11 +9,11 @@ from tilewright.driver.compiling import prepare
 from tilewright.tuner.stages import stages_of
 
 
-def compiled(net, *outputs, threads=2):
+def compiled(net, *outputs, threads=2, tolerance=1e-5):
     model = net.model(*outputs)
     compilation = prepare(model, threads=threads)
     built = compilation.model(threads)
-    assert_close(built.run(net.feeds).values(), reference(model, net.feeds))
+    assert_close(built.run(net.feeds).values(), reference(model, net.feeds), tolerance)
     assert len(built.profile(net.feeds)) == len(compilation.workload.program.steps)
     return compilation
 
@@ -95,3 +95,13 @@ def test_work_is_counted_at_the_sizes_of_the_call():
     net = Net()
     model = tw.compile(net.model(net.MatMul(net.input((7, 32), ["rows", 32]), net.random(32, 48))))
     assert model.work(net.feeds) == [(2 * 7 * 32 * 48, 4 * (7 * 32 + 32 * 48 + 7 * 48))]
+
+
+@pytest.mark.parametrize(("size", "window", "stride"), [(7, 3, 1), (16, 5, 1), (9, 5, 2)])
+def test_rows_of_border_are_skipped_in_a_small_deep_convolution(size, window, stride):
+    net = Net()
+    x = net.input((2, 70, size, size + 1))
+    result = convolution(net, x, 70, 37, window, strides=[stride] * 2)
+    (task,) = compiled(net, result, tolerance=1e-4).workload.tasks
+    (product,) = (s for s in stages_of(task.kernels[0].func, task.kernels[0].context) if s.reduced)
+    assert isinstance(product.store.value.b, tw.tir.Select)

@@ -48,7 +48,7 @@ def sliced_weights(net):
 
 
 def conv(net):
-    before, after, window = _size(net, 40), _size(net, 70), _window(net)
+    before, after, window = _size(net, 100), _size(net, 70), _window(net)
     weights = net.random(after, before, *window["kernel_shape"])
     return net.Relu(net.Conv(_image(net, before), weights, net.random(after), **window))
 

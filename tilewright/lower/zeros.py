@@ -3,6 +3,7 @@
 from tilewright.lower.guards import movable
 from tilewright.target import Target
 from tilewright.tir import Binary, Const, If, Load, PrimFunc, Select, Stmt, Store
+from tilewright.tir.intrinsics import conjuncts
 from tilewright.tir.visit import rewrite
 
 
@@ -17,7 +18,7 @@ def skip_zero_terms(func: PrimFunc, target: Target) -> Stmt:
         match stmt:
             case Store(
                 buffer, cell, Binary("+", Load() as total, Select(operands=(test, term, Const(0))))
-            ) if total is Load(buffer, cell) and movable(test):
+            ) if total is Load(buffer, cell) and all(map(movable, conjuncts(test))):
                 return If(test, Store(buffer, cell, total + term))
         return stmt
 

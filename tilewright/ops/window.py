@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.ops.movement import Pads, padded_cell, padded_shape, transpose
 from tilewright.ops.operator import KEEP, Kind, operator, stage
 from tilewright.ops.reduction import narrowed, widened
-from tilewright.ops.sizes import Shape, agree, expect, simplify
+from tilewright.ops.sizes import Shape, agree, expect, simplify, static
 from tilewright.te import ReduceAxis, Tensor
-from tilewright.tir.expr import ONE, Const, Expr
-from tilewright.tir.intrinsics import ceildiv, lowest, maximum, minimum, product
+from tilewright.tir.expr import ONE, Const, Expr, select
+from tilewright.tir.intrinsics import all_of, ceildiv, lowest, maximum, minimum, product
+
+DEEP, BORDER_SHARE = 64, 0.06  # the channels, and the share of taps, from which skipping pays
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +109,21 @@ class _Slide:
         return widened(self.padded[(batch, *position, channel)])
 
 
+def _in_image(x: Tensor, slide: _Slide, place: Sequence[Expr], inputs: Expr) -> Expr:
+    """Whether a tap's row is not all border, where enough rows are for a test to pay."""
+    tests: list[Expr] = []
+    for w, index, tap, extent, count in zip(
+        slide.windows[:-1], place, slide.taps, x.shape[1:], slide.places, strict=False
+    ):
+        if (sizes := static([w.before, extent, count, inputs])) is not None:
+            before, rows, places, depth = sizes
+            at = np.add.outer(np.arange(places) * w.stride, np.arange(w.size) * w.dilation) - before
+            if depth >= DEEP and np.mean((at < 0) | (at >= rows)) >= BORDER_SHARE:
+                row = index * w.stride + tap * w.dilation - before
+                tests += [row >= 0, row < rows]
+    return all_of(tests)
+
+
 @operator(Kind.CONTRACTION)
 def conv(
     x: Tensor, weights: Tensor, *, windows: Sequence[Window], groups: int, planar: bool = False
@@ -127,7 +146,8 @@ def conv(
     def cell(n: Expr, *at: Expr) -> te.Reduce:
         *place, g, k = at
         weight = widened(weights[(*slide.taps, c, g * outputs + k)])
-        return te.sum(slide.cell(n, place, g * inputs + c) * weight, [*slide.taps, c])
+        term = slide.cell(n, place, g * inputs + c) * weight
+        return te.sum(select(_in_image(x, slide, place, inputs), term, 0), [*slide.taps, c])
 
     leading: Shape = (x.shape[0], *slide.places)
     axes = ["n", *slide.names, "g", "k"]

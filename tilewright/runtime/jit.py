@@ -27,8 +27,12 @@ _library_numbers = itertools.count()
 
 @cache
 def target_machine(target: Target) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if target.architecture == host().architecture:  # the others' code then stays out of memory
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     # Naming the CPU would imply features that a virtual machine may have turned off.
     return llvm.Target.from_triple(target.triple).create_target_machine(
         features=",".join(f"+{feature}" for feature in target.features),

@@ -141,6 +141,9 @@ class Stage:
                 each *= 1.3 if scattered == [2] else 4
             else:
                 each += TRANSPOSE_CYCLES if width >= self.lanes // 2 else width
+        sliding = (x.indices[-1].vars for x in self.loads if self.last_axis in x.vars)
+        if self.is_product and any(used.intersection(self.reduced) for used in sliding):
+            each *= 1.12  # its vectors straddle cache lines
         return steps / width * -(-width // self.lanes) * each
 
 
