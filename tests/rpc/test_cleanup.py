@@ -22,10 +22,11 @@ from tests.rpc.programs import HANG
 from tilewright.rpc import Device
 from tilewright.script import from_source
 
-post = Device._post
+post, sent = Device._post, []
 def announce(device, request):
-    if request.uploads:
+    if sent and not request.uploads:  # the job, now that its arrays are there
         print("running", flush=True)
+    sent[:] = request.uploads
     return post(device, request)
 Device._post = announce
 try:
