@@ -1,7 +1,8 @@
 """From TIR to something callable."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 from tilewright.codegen import NativeCode, emit_module
 from tilewright.errors import ArgumentError
@@ -106,10 +107,15 @@ def _entry(name: str, func: PrimFunc) -> tuple[str, PrimFunc]:
     return f"{name}.checked", PrimFunc(tuple(params), seq([*checks, call]))
 
 
+def named_shape(shape: Iterable[Expr], names: Mapping[Any, str]) -> tuple[int | str, ...]:
+    """A shape as a signature holds it: numbers, and the names of the other extents."""
+    return tuple(extent.value if isinstance(extent, Const) else names[extent] for extent in shape)
+
+
 def _signature(name: str, func: PrimFunc, entry: PrimFunc) -> Signature:
     written = {access.buffer for access in accesses(func.body) if access.writes}
     labels: dict[Expr, str] = {}
-    for var in (*(param for param in entry.params if isinstance(param, Var)), *entry.sizes):
+    for var in entry.variables:
         labels[var] = var.name + "'" * sum(
             isinstance(v, Var) and v.name == var.name for v in labels
         )
@@ -119,7 +125,7 @@ def _signature(name: str, func: PrimFunc, entry: PrimFunc) -> Signature:
         else Parameter(
             param.name,
             param.dtype,
-            tuple(e.value if isinstance(e, Const) else labels[e] for e in param.shape),
+            named_shape(param.shape, labels),
             original in written,
         )
         for param, original in zip(entry.params, func.params, strict=True)

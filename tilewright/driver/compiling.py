@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 
+from tilewright.build import named_shape
 from tilewright.codegen import NativeCode, emit_module
 from tilewright.driver.host import RunWriter, derived_sizes, plan_function, work_function
 from tilewright.driver.weights import Weights
@@ -22,7 +23,7 @@ from tilewright.runtime.model import PLAN, RUN, WORK, Model
 from tilewright.runtime.module_file import FORMAT, Manifest, StepInfo
 from tilewright.runtime.threads import thread_count
 from tilewright.target import Target, resolve
-from tilewright.tir import Const, Expr, PrimFunc
+from tilewright.tir import PrimFunc
 from tilewright.tuner.database import Database
 from tilewright.tuner.selection import Selection, select
 from tilewright.tuner.task import Task
@@ -90,14 +91,9 @@ class Compilation:
     def _manifest(self, threads: int | None) -> Manifest:
         program = self.workload.program
         derived = {extent: f"({extent})#{i}" for i, extent in enumerate(derived_sizes(program))}
-        names: dict[Expr, str] = {**size_names(program), **derived}  # type: ignore[dict-item]
+        names = size_names(program) | derived
         outputs = tuple(
-            Parameter(
-                name,
-                x.dtype,
-                tuple(e.value if isinstance(e, Const) else names[e] for e in x.shape),
-                True,
-            )
+            Parameter(name, x.dtype, named_shape(x.shape, names), written=True)
             for name, x in program.outputs
         )
         return Manifest(

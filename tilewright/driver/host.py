@@ -55,8 +55,8 @@ def work_function(workload: Workload, selections: Mapping[Task, Selection]) -> P
     values = []
     for step in workload.program.steps:
         task, variant = workload.task_of[step], _variant(workload, selections, step)
-        own = (variant.size_values[var] for var in _variables(variant.func))
-        sizes = dict(zip(_variables(selections[task].kernel.func), own, strict=True))
+        own = (variant.size_values[var] for var in variant.func.variables)
+        sizes = dict(zip(selections[task].kernel.func.variables, own, strict=True))
         values += [substitute(amount, sizes) for amount in work[task]]
     return _evaluating(workload.program, values)
 
@@ -72,10 +72,6 @@ def _work(kernel: Kernel) -> tuple[Expr, Expr]:
         touches = sum((product(axis.extent for axis in stage.block.axes) for stage in users), ZERO)
         size += minimum(product(buffer.shape), touches) * dtypes.itemsize(buffer.dtype)
     return sum((stage.flops for stage in stages), ZERO), size
-
-
-def _variables(func: PrimFunc) -> list[Var]:
-    return [param for param in (*func.params, *func.sizes) if isinstance(param, Var)]
 
 
 def _variant(workload: Workload, selections: Mapping[Task, Selection], step: Step) -> Variant:

@@ -16,7 +16,7 @@ from tilewright.rpc import Device, private_device
 from tilewright.rpc.jobs import KEPT_BYTES
 from tilewright.runtime.threads import thread_count
 from tilewright.schedule import Schedule
-from tilewright.tir import IRModule, PrimFunc, Var, verify
+from tilewright.tir import IRModule, PrimFunc, verify
 from tilewright.tuner.builders import Builders
 from tilewright.tuner.database import Database
 from tilewright.tuner.progress import live_progress
@@ -117,7 +117,7 @@ def _function_task(
     if len(functions) != 1 or shapes is not None:
         raise ArgumentError("tune takes one function, and for it `typical` instead of `shapes`")
     verify(func := functions[0])
-    variables = {v.name: v for v in (*func.params, *func.sizes) if isinstance(v, Var)}
+    variables = {var.name: var for var in func.variables}
     if unknown := [name for name in typical if name not in variables]:
         raise ArgumentError(f"{func.name} has no size {unknown[0]!r}, only {list(variables)}")
     if wrong := [name for name, value in typical.items() if not isinstance(value, int)]:

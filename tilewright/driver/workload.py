@@ -9,12 +9,13 @@ import numpy as np
 from onnx import ModelProto
 
 from tilewright import graph, tir
+from tilewright.build import named_shape
 from tilewright.graph import Graph, Program, Step, Variant
 from tilewright.relay_import import import_model
 from tilewright.runtime.abi import Parameter
 from tilewright.runtime.arrays import Array, bind_shapes, sample_array
 from tilewright.target import Target
-from tilewright.tir import Const, Var
+from tilewright.tir import Var
 from tilewright.tuner.stages import TYPICAL_SIZE, Context
 from tilewright.tuner.task import Kernel, Task
 
@@ -88,13 +89,8 @@ def size_names(program: Program) -> dict[Var, str]:
 
 
 def input_parameters(program: Program) -> tuple[Parameter, ...]:
-    names: dict[tir.Expr, str] = {**size_names(program)}  # type: ignore[dict-item]
-    return tuple(
-        Parameter(
-            x.name, x.dtype, tuple(e.value if isinstance(e, Const) else names[e] for e in x.shape)
-        )
-        for x in program.inputs
-    )
+    names = size_names(program)
+    return tuple(Parameter(x.name, x.dtype, named_shape(x.shape, names)) for x in program.inputs)
 
 
 def _typical_sizes(program: Program, typical: Shapes) -> dict[Var, int]:

@@ -5,11 +5,10 @@ from functools import reduce
 from tilewright.graph.ir import Value
 from tilewright.graph.program import MemoryPlan, Program
 from tilewright.ops.sizes import cell_count, simplify
+from tilewright.runtime.abi import ALIGNMENT
 from tilewright.tir import dtypes
 from tilewright.tir.expr import TRUE, ZERO, Expr
 from tilewright.tir.intrinsics import ceildiv, maximum
-
-ALIGNMENT = 64
 
 
 class _Slot:

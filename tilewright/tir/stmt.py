@@ -198,6 +198,11 @@ class PrimFunc(Printable):
     def with_body(self, body: Stmt) -> PrimFunc:
         return PrimFunc(self.params, body, self.attrs, self.name)
 
+    @property
+    def variables(self) -> tuple[Var, ...]:
+        """The scalar parameters, and then the sizes."""
+        return (*(param for param in self.params if isinstance(param, Var)), *self.sizes)
+
     def with_attr(self, key: str, value: Any) -> PrimFunc:
         return PrimFunc(self.params, self.body, {**self.attrs, key: value}, self.name)
 

@@ -10,7 +10,8 @@ from contextlib import suppress
 from tilewright.errors import ScheduleError
 from tilewright.lower.prefetch import CACHE_LINE, PREFETCH
 from tilewright.schedule import BlockRV, LoopRV, Schedule
-from tilewright.tir import PrimFunc, Var, dtypes
+from tilewright.schedule.state import Decide
+from tilewright.tir import PrimFunc, dtypes
 from tilewright.tir.expr import ZERO
 from tilewright.tuner.maps import tile_map
 from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, choose, own_loops
@@ -18,7 +19,6 @@ from tilewright.tuner.prepare import prepare
 from tilewright.tuner.reductions import ReductionTiler, shared_operand
 from tilewright.tuner.stages import Context, Stage, separable_axes, stages_of
 
-Decide = Callable[[Sequence[object], Sequence[float]], int]
 SHALLOW = 160
 
 
@@ -94,11 +94,10 @@ class _Placer:
 
     def _share_out(self, nest: Nest, context: Context, work: float) -> None:
         sch, tasks = self.sch, None
-        symbolic = any(isinstance(param, Var) for param in (*sch.func.params, *sch.func.sizes))
         if nest.parallel:
             with suppress(ScheduleError):  # they depend on each other
                 tasks = sch.fuse(*nest.parallel) if len(nest.parallel) > 1 else nest.parallel[0]
-                if context.threads > 1 and (symbolic or work > PARALLEL_CYCLES):
+                if context.threads > 1 and (sch.func.variables or work > PARALLEL_CYCLES):
                     sch.parallel(tasks)
         for loop, places in nest.prefetches:
             sch.annotate(tasks if tasks and loop in nest.parallel else loop, PREFETCH, places)
