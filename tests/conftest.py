@@ -13,7 +13,7 @@ def private_data_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def device():
-    from tilewright.rpc import private_device
+    from tilewright.rpc import open_pool
 
-    with private_device() as device:
+    with open_pool(None) as device:
         yield device

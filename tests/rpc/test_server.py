@@ -10,11 +10,17 @@ import pytest
 import tilewright as tw
 from tests.rpc.programs import DOUBLE, HANG, SEGFAULT, TRIPLE
 from tilewright.errors import RPCError
-from tilewright.rpc import Device
+from tilewright.rpc import Device, private_device
 from tilewright.rpc.messages import PATH, Measured, Output, RunKernel, Stored
 from tilewright.script import from_source
 
 X = np.arange(8, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def device():
+    with private_device() as device:
+        yield device
 
 
 @pytest.fixture

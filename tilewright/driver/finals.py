@@ -17,7 +17,7 @@ import numpy as np
 from tilewright.driver.compiling import Compilation
 from tilewright.driver.workload import Workload
 from tilewright.errors import RPCError
-from tilewright.rpc.client import Device, Upload
+from tilewright.rpc import Pool, Upload
 from tilewright.rpc.jobs import MIN_MODEL_RUNS
 from tilewright.rpc.messages import Failed, ModelParts, ProfileModels, Profiles
 from tilewright.runtime.arrays import Array
@@ -55,7 +55,7 @@ class _Build:
 class Finals:
     """Builds of one model. The first is untuned, and the others must give its outputs."""
 
-    def __init__(self, workload: Workload, device: Device) -> None:
+    def __init__(self, workload: Workload, device: Pool) -> None:
         self._workload, self._device = workload, device
         started = time.monotonic()
         self._selections: dict[tuple[Task, Record | None], Selection] = {

@@ -12,7 +12,7 @@ from typing import Any, overload
 from tilewright.driver.finals import MAX_CHALLENGERS, Finals
 from tilewright.driver.workload import Shapes, Source, Workload, load_workload
 from tilewright.errors import ArgumentError
-from tilewright.rpc import Device, private_device
+from tilewright.rpc import Pool, open_pool
 from tilewright.rpc.jobs import KEPT_BYTES
 from tilewright.runtime.threads import thread_count
 from tilewright.schedule import Schedule
@@ -62,6 +62,7 @@ def tune(
     *,
     typical: Mapping[str, int] | None = ...,
     progress: bool = ...,
+    device: str | None = ...,
 ) -> Schedule: ...
 @overload
 def tune(
@@ -73,6 +74,7 @@ def tune(
     *,
     typical: Shapes | None = ...,
     progress: bool = ...,
+    device: str | None = ...,
 ) -> TuningResult: ...
 def tune(
     model: Source | PrimFunc | IRModule,
@@ -83,12 +85,14 @@ def tune(
     *,
     typical: Mapping[str, Any] | None = None,
     progress: bool = True,
+    device: str | None = None,
 ) -> Schedule | TuningResult:
     """Search for fast schedules for at most `budget` seconds, and keep them in `database`.
 
     For an ONNX model, `compile` then finds them there. For a function, the best is returned.
     Symbolic sizes are measured at `typical`: shapes by input for a model, and values by the name
-    of the size for a function. `progress` shows a live table if there is a terminal.
+    of the size for a function. `progress` shows a live table if there is a terminal. `device` is
+    the key of a tracker's devices to measure on, in place of this machine.
     """
     if not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise ArgumentError(f"budget must be a positive number of seconds, not {budget!r}")
@@ -96,13 +100,13 @@ def tune(
     with ExitStack() as stack:
         records = stack.enter_context(Database(database, create=True))
         builders = stack.enter_context(Builders(thread_count()))
-        device = stack.enter_context(private_device())
-        threads = thread_count(device.description.threads if threads is None else threads)
-        run = _Run(device, builders, records, started, budget, progress)
+        pool = stack.enter_context(open_pool(device))
+        threads = thread_count(pool.description.threads if threads is None else threads)
+        run = _Run(pool, builders, records, started, budget, progress)
         if isinstance(model, PrimFunc | IRModule):
-            return run.tune_function(_function_task(model, shapes, typical or {}, device, threads))
+            return run.tune_function(_function_task(model, shapes, typical or {}, pool, threads))
         return run.tune_model(
-            load_workload(model, shapes, device.description.target, threads, typical)
+            load_workload(model, shapes, pool.description.target, threads, typical)
         )
 
 
@@ -110,7 +114,7 @@ def _function_task(
     program: PrimFunc | IRModule,
     shapes: object,
     typical: Mapping[str, int],
-    device: Device,
+    device: Pool,
     threads: int,
 ) -> Task:
     functions = list(IRModule.from_expr(program).values())
@@ -130,7 +134,7 @@ def _function_task(
 
 @dataclass
 class _Run:
-    device: Device
+    device: Pool
     builders: Builders
     database: Database
     started: float

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from tilewright.errors import ScheduleError
-from tilewright.rpc.client import Device, Upload
+from tilewright.rpc import Pool, Upload
 from tilewright.rpc.messages import Failed, Measured, Output, Outputs, Reply, RunKernel, Stored
 from tilewright.runtime.arrays import Array, sample_array
 from tilewright.schedule import Schedule
@@ -28,7 +28,7 @@ KEPT_LAYOUTS = 6
 class Bench:
     """A kernel's inputs, and the outputs that every schedule of it must give."""
 
-    def __init__(self, kernel: Kernel, device: Device, cold_bytes: int) -> None:
+    def __init__(self, kernel: Kernel, device: Pool, cold_bytes: int) -> None:
         self.kernel, self.device, self.cold_bytes = kernel, device, cold_bytes
         self._inputs: dict[int, Array] = {}
         self._uploads: dict[int, Upload] = {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tilewright.rpc.client import Device
+from tilewright.rpc import Pool
 from tilewright.rpc.messages import Failed, Measured
 from tilewright.tuner.builders import Builders, OutOfTime
 from tilewright.tuner.candidates import Candidate, compile_candidate
@@ -79,7 +79,7 @@ class Session:
     def __init__(
         self,
         tasks: Sequence[Task],
-        device: Device,
+        device: Pool,
         builders: Builders,
         database: Database,
         cold_bytes: int = 0,
