@@ -9,13 +9,14 @@ func = te.create_prim_func([A, B])
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
 from tilewright.errors import ProgramError
 from tilewright.tir import dtypes, intrinsics
+from tilewright.tir.dependence import buffers_within
 from tilewright.tir.expr import (
     Buffer,
     Const,
@@ -30,18 +31,20 @@ from tilewright.tir.expr import (
     select,
 )
 from tilewright.tir.stmt import (
+    NOTHING,
     Allocate,
     Annotations,
     Axis,
     AxisKind,
     Block,
+    Evaluate,
     For,
     PrimFunc,
     Stmt,
     Store,
     seq,
 )
-from tilewright.tir.visit import expr_rewriter, subexpressions, substitute
+from tilewright.tir.visit import expr_rewriter, find_all, redirect, subexpressions, substitute
 
 ShapeLike: TypeAlias = "ExprLike | Sequence[ExprLike]"
 
@@ -100,6 +103,30 @@ class Tensor(Buffer):
         return [buffer for buffer in read if isinstance(buffer, Tensor)]
 
 
+class Extern(Tensor):
+    """A tensor that the statements `write(self)` fill. They read other tensors as buffers."""
+
+    __slots__ = ("body",)
+
+    def __init__(
+        self, name: str, shape: Iterable[ExprLike], dtype: str, write: Callable[[Tensor], Stmt]
+    ) -> None:
+        super().__init__(name, shape, dtype)
+        self.body = write(self)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        read = buffers_within(self.body)[0]
+        return [buffer for buffer in read if isinstance(buffer, Tensor) and buffer is not self]
+
+    def body_on(self, buffers: Mapping[Buffer, Buffer]) -> Stmt:
+        """The statements, with `buffers` in place of the tensors that they stand for."""
+        body = self.body
+        for tensor in (*self.inputs, self):
+            body = redirect(body, tensor, buffers.get(tensor, tensor))
+        return body
+
+
 def loads(value: Expr) -> list[Load]:
     return [part for part in subexpressions(value) if isinstance(part, Load)]
 
@@ -153,6 +180,22 @@ def compute(
             raise ProgramError(f"{name} uses the axis {used.name} outside a reduction over it")
     stage = Stage(axes, cell.value, cell.op, cell.axes, tag, attrs or {})
     return Tensor(name, extents, cell.value.dtype, stage)
+
+
+def extern(
+    shape: ShapeLike,
+    inputs: Sequence[Tensor],
+    fcompute: Callable[[list[Tensor], list[Tensor]], Stmt | Expr],
+    name: str = "extern",
+    dtype: str | None = None,
+) -> Tensor:
+    """The tensor that `fcompute(inputs, [result])` writes: statements, or an external call."""
+
+    def write(result: Tensor) -> Stmt:
+        code = fcompute(list(inputs), [result])
+        return Evaluate(code) if isinstance(code, Expr) else code
+
+    return Extern(name, _extents(shape), dtype or (inputs[0].dtype if inputs else "float32"), write)
 
 
 def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
@@ -249,27 +292,36 @@ def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
 def create_prim_func(tensors: Sequence[Tensor | Var]) -> PrimFunc:
     """The function with these parameters that computes those of them that are not placeholders.
 
-    Each stage becomes one block under its own loops. Stages that are not listed are allocated.
+    Each stage becomes one block under its own loops, and an `Extern` becomes its statements.
+    Tensors that are not listed are allocated.
     """
     listed = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
     if len(set(listed)) != len(listed):
         raise ProgramError("a tensor is listed twice as a parameter")
     buffers: dict[Buffer, Buffer] = {}
-    taken = {"root"}
-    for tensor in (needed := in_order(listed)):
-        if tensor.stage is None and tensor not in listed:
+    needed = in_order(listed)
+    externs = [tensor for tensor in needed if isinstance(tensor, Extern)]
+    taken = {"root", *(block.name for x in externs for block in find_all(x.body, Block))}
+    for tensor in needed:
+        if tensor.stage is None and tensor not in listed and tensor not in externs:
             raise ProgramError(f"the placeholder {tensor.name} is read, but is not a parameter")
         name, count = tensor.name, 0
         while name in taken:
             name = f"{tensor.name}_{(count := count + 1)}"
         taken.add(name)
         buffers[tensor] = Buffer(name, tensor.shape, tensor.dtype)
-    body = seq(_loop_nest(t.stage, buffers[t], buffers) for t in needed if t.stage)
+    body = seq(_statements(tensor, buffers) for tensor in needed)
     for tensor in reversed(needed):
         if tensor not in listed:
             body = Allocate(buffers[tensor], body)
     params = tuple(buffers[param] if isinstance(param, Tensor) else param for param in tensors)
     return PrimFunc(params, Block("root", (), body))
+
+
+def _statements(tensor: Tensor, buffers: dict[Buffer, Buffer]) -> Stmt:
+    if isinstance(tensor, Extern):
+        return tensor.body_on(buffers)
+    return _loop_nest(tensor.stage, buffers[tensor], buffers) if tensor.stage else NOTHING
 
 
 def _loop_nest(stage: Stage, target: Buffer, buffers: dict[Buffer, Buffer]) -> Stmt:

@@ -11,9 +11,10 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from tilewright import te
-from tilewright.errors import ModelError
+from tilewright.build import build
+from tilewright.errors import ExecutionError, ModelError
 from tilewright.ops.sizes import simplify, static
-from tilewright.te import Tensor
+from tilewright.te import Extern, Tensor
 from tilewright.tir import dtypes
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.expr import (
@@ -31,6 +32,7 @@ from tilewright.tir.expr import (
 from tilewright.tir.expr import binary as combine
 from tilewright.tir.intrinsics import flat_index
 from tilewright.tir.linear import linear
+from tilewright.tir.stmt import PrimFunc
 from tilewright.tir.visit import expr_rewriter, substitute
 
 Array: TypeAlias = NDArray[Any]
@@ -49,12 +51,27 @@ def evaluate(result: Tensor, given: Mapping[Tensor, Array]) -> Array:
     arrays: dict[Buffer, Array] = dict(given.items())
     with np.errstate(all="ignore"):
         for tensor in te.in_order([result]):
-            if (stage := tensor.stage) is not None:
+            if isinstance(tensor, Extern):
+                arrays[tensor] = _run(tensor, arrays)
+            elif (stage := tensor.stage) is not None:
                 extents = {**dict(zip(stage.axes, tensor.shape, strict=True)), **stage.reduce_axes}
                 box = _Box(arrays, {v: range(int(n)) for v, n in extents.items()})  # type: ignore
                 value = Analyzer().bind_all(extents.items()).simplify(stage.value)
                 arrays[tensor] = box.reduce(stage.op, value, tensor.ndim)
     return arrays[result]
+
+
+def _run(tensor: Extern, arrays: Mapping[Buffer, Array]) -> Array:
+    """Statements take one cell at a time, so they are compiled."""
+    inputs = tensor.inputs
+    buffers: dict[Buffer, Buffer] = {x: Buffer(x.name, x.shape, x.dtype) for x in (*inputs, tensor)}
+    func = PrimFunc(tuple(buffers.values()), tensor.body_on(buffers))
+    result = np.empty(static(tensor.shape) or (), tensor.dtype)
+    try:
+        build(func, threads=1)(*(arrays[x] for x in inputs), result)
+    except ExecutionError as error:
+        raise ModelError(str(error)) from None
+    return result
 
 
 class _Box:
@@ -179,6 +196,8 @@ def evaluate_cells(result: Tensor, given: Mapping[Tensor, Sequence[Expr]]) -> li
 
     resolve = expr_rewriter(fetch)
     for tensor in te.in_order([result]):
+        if isinstance(tensor, Extern):
+            return None
         if (stage := tensor.stage) is not None:
             cells = known[tensor] = []
             for point in points(dict(zip(stage.axes, tensor.shape, strict=True))):

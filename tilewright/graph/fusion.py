@@ -103,6 +103,8 @@ class _Fusion:
         for value in self.values:
             if value.kind is Kind.CONTRACTION:
                 self.stored.update(map(unreshaped, _operands_in_memory(value, self.users)))
+            elif value.kind is Kind.PROCEDURE:
+                self.stored.update([value, *map(unreshaped, value.inputs)])
         for value in reversed(self.values):
             if is_anchor(value):
                 self.claim_epilogue(value)

@@ -9,13 +9,14 @@ from tilewright.graph.inline import inline
 from tilewright.graph.ir import Value, apply, in_order, scalar
 from tilewright.graph.program import Step, Variant
 from tilewright.ops import movement, product, window, winograd
-from tilewright.ops.operator import KEEP, stage
+from tilewright.ops.operator import KEEP, Kind, stage
 from tilewright.ops.sizes import Shape, static
-from tilewright.te import Stage, Tensor
+from tilewright.te import Extern, Stage, Tensor
 from tilewright.tir.expr import ONE, Buffer, Const, Expr, Load, Var
 from tilewright.tir.intrinsics import flat_index
 from tilewright.tir.linear import sort_key, stride_along
-from tilewright.tir.visit import expr_rewriter
+from tilewright.tir.stmt import Stmt
+from tilewright.tir.visit import expr_rewriter, free_vars, map_expressions, map_operands, rewrite
 
 NAME_PARTS = 5
 PRODUCTS = (product.matmul, product.attention)
@@ -85,7 +86,8 @@ def _variant(
     def operand(value: Value, reader: Value) -> Tensor:
         if value in tensors:
             return tensors[value]
-        if (number := scalar(value)) is not None and not is_anchor(reader):
+        in_memory = is_anchor(reader) or reader.kind is Kind.PROCEDURE
+        if (number := scalar(value)) is not None and not in_memory:
             return stage("scalar", value.shape, lambda *_: Const(number, value.dtype))
         key = (value if value in stored else unreshaped(value), value.shape)
         if key not in parameters:
@@ -100,10 +102,12 @@ def _variant(
         if node.op is window.conv or (node.op in PRODUCTS and value.shape[-2] is not ONE):
             operands[1] = _contiguous(operands[1])  # many rows load it, a vector at a time
         tensors[value] = node.op(*operands, **node.attrs)
-    output, inputs = inline(tensors[nodes[-1]]), list(parameters.values())
-    output.name = "out"
-    if not any(swap.op is winograd.winograd_conv for swap in swaps.values()):
-        output, inputs = collapse(output, inputs)
+    output, inputs = tensors[nodes[-1]], list(parameters.values())
+    if nodes[-1].kind is not Kind.PROCEDURE:  # which keeps its blocks and axes as it wrote them
+        output = inline(output)
+        output.name = "out"
+        if not any(swap.op is winograd.winograd_conv for swap in swaps.values()):
+            output, inputs = collapse(output, inputs)
     arguments = [*(value for value, _ in parameters), nodes[-1]]
     buffers, sizes = _name_extents([*inputs, output])
     bare = {extent for buffer in buffers for extent in buffer.shape}
@@ -123,6 +127,19 @@ def _contiguous(x: Tensor) -> Tensor:
     return stage("copy", x.shape, x.__call__, tag=KEEP)
 
 
+def _renamed_extern(
+    old: Extern, shape: list[Expr], new: Mapping[Buffer, Tensor], names: Mapping[Expr, Expr]
+) -> Extern:
+    def rename(expr: Expr) -> Expr:
+        return names[expr] if expr in names else map_operands(expr, rename)
+
+    def write(result: Tensor) -> Stmt:
+        body = old.body_on({**new, old: result})
+        return rewrite(body, lambda stmt: map_expressions(stmt, rename)) if names else body
+
+    return Extern(old.name, shape, old.dtype, write)
+
+
 def _name_extents(parameters: list[Tensor]) -> tuple[list[Tensor], dict[Var, Expr]]:
     """Give each compound extent of a parameter a variable. Also says what every size stands for."""
     compound = dict.fromkeys(extent for p in parameters for extent in p.shape if extent.operands)
@@ -133,6 +150,10 @@ def _name_extents(parameters: list[Tensor]) -> tuple[list[Tensor], dict[Var, Exp
     for tensor in te.in_order(parameters):
         shape = [names.get(extent, extent) for extent in tensor.shape]
         used.update(*(extent.vars for extent in shape))
+        if isinstance(tensor, Extern):
+            new[tensor] = renamed = _renamed_extern(tensor, shape, new, names)
+            used.update(free_vars(renamed.body))
+            continue
         if old := tensor.stage:
             reduced = {axis: names.get(extent, extent) for axis, extent in old.reduce_axes.items()}
             used.update(old.value.vars.difference(old.axes, reduced))

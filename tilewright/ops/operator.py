@@ -24,6 +24,7 @@ class Kind(Enum):
     ELEMENTWISE = auto()  # each cell is computed from those at its place, after broadcasting
     REDUCTION = auto()  # cells are combined along the attribute `axes`, and the rank stays
     CONTRACTION = auto()  # each operand cell is read many times, so operands should be in memory
+    PROCEDURE = auto()  # statements write the result, in a kernel of their own
 
 
 @dataclass(slots=True, eq=False)

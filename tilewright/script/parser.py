@@ -100,8 +100,17 @@ def parse_function(
         raise ScriptError(str(error)) from error.__cause__
 
 
+def expand(call: MacroCall) -> Stmt:
+    """The statements of a macro that Python has called, with buffers and expressions."""
+    macro = call.macro
+    evaluator = Evaluator(macro.source, macro.outside, trusted=True)
+    for name, value in call.arguments.items():
+        evaluator.names[name] = View.whole(value) if isinstance(value, Buffer) else value
+    return _Parser(macro.body[0], evaluator).body(macro.body)
+
+
 class _Parser:
-    def __init__(self, node: ast.FunctionDef, evaluator: Evaluator) -> None:
+    def __init__(self, node: ast.stmt, evaluator: Evaluator) -> None:
         self._evaluator, self._evaluate = evaluator, evaluator.evaluate
         self._signature = Signature(evaluator)
         self._attrs: dict[str, Any] = {}
@@ -113,7 +122,7 @@ class _Parser:
         try:
             self._signature.read(node)
             header = _Header()
-            body = self._body(node.body, header)
+            body = self.body(node.body, header)
             if header.axes or header.fields or (options.root and needs_root(body)):
                 body = Block("root", tuple(header.axes), body, **header.fields)
             name = node.name if options.name is None else str(options.name)
@@ -126,7 +135,7 @@ class _Parser:
             raise self._evaluator.located(node, error) from error.__cause__
         return func
 
-    def _body(self, nodes: Sequence[ast.stmt], header: _Header | None = None) -> Stmt:
+    def body(self, nodes: Sequence[ast.stmt], header: _Header | None = None) -> Stmt:
         outer, self._suite = self._suite, _Suite(nodes, header, nodes[0])
         with self._evaluator.scope():
             self._statements(nodes)
@@ -169,7 +178,7 @@ class _Parser:
             case ast.If():
                 self._if(node)
             case ast.While(test, body, orelse=[]):
-                self._emit(While(cast(self._evaluate(test), BOOL), self._body(body)))
+                self._emit(While(cast(self._evaluate(test), BOOL), self.body(body)))
             case ast.Assert():
                 self._assert(node)
             case ast.Pass() | ast.Expr(ast.Constant(str())):
@@ -215,7 +224,7 @@ class _Parser:
     def _expand(self, call: MacroCall) -> None:
         lines, self._lines = self._lines, {}  # the macro's lines belong to another text
         with call.entered(self._evaluator):
-            self._emit(self._body(call.macro.body))
+            self._emit(self.body(call.macro.body))
         self._lines = lines
 
     def _header(self) -> _Header:
@@ -351,7 +360,7 @@ class _Parser:
                     if isinstance(part, list)
                     else bind(name, part)
                 )
-            body = self._body(node.body)
+            body = self.body(node.body)
         self._loops = outer
         for var, extent in reversed(nest):
             body = For(var, extent, body, loops.kind, loops.annotations, loops.thread)
@@ -364,7 +373,7 @@ class _Parser:
         if not isinstance(condition := self._evaluate(node.test), Expr):
             self._statements(node.body if condition else node.orelse)
             return
-        body, otherwise = self._body(node.body), self._body(node.orelse) if node.orelse else None
+        body, otherwise = self.body(node.body), self.body(node.orelse) if node.orelse else None
         self._emit(If(cast(condition, BOOL), body, otherwise))
 
     def _with(self, items: Sequence[ast.withitem], nodes: list[ast.stmt]) -> None:
@@ -375,15 +384,15 @@ class _Parser:
         match value:
             case forms.BlockHeader() if not target:
                 header = _Header()
-                body = self._body(nodes, header)
+                body = self.body(nodes, header)
                 self._emit(Block(value.name, tuple(header.axes), body, **header.fields))
             case forms.InitHeader() if not target:
-                self._set("init", self._body(nodes))
+                self._set("init", self.body(nodes))
             case forms.AttrHeader() if not target:
-                self._emit(value.around(self._body(nodes)))
+                self._emit(value.around(self.body(nodes)))
             case forms.Allocation() | forms.Binding() if target:  # as if it began the suite
                 binding = ast.copy_location(ast.Assign([target], items[0].context_expr), line)
-                self._emit(self._body([binding, *nodes]))
+                self._emit(self.body([binding, *nodes]))
             case _:
                 raise ScriptError(
                     "`with` takes T.block(name), T.init(), T.attr(...), "

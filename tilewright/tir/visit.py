@@ -251,6 +251,17 @@ def used_vars(stmt: Stmt) -> set[Var]:
     return {var for inner in walk(stmt) for expr in expressions(inner) for var in expr.vars}
 
 
+def free_vars(stmt: Stmt) -> set[Var]:
+    """The variables that `stmt` uses, but does not define."""
+    found = used_vars(stmt)
+    for inner in walk(stmt):
+        if isinstance(inner, For | Let):
+            found.discard(inner.var)
+        elif isinstance(inner, Block):
+            found.difference_update(axis.var for axis in inner.axes)
+    return found
+
+
 def used_buffers(stmt: Stmt) -> set[Buffer]:
     """Every buffer that `stmt` reads or writes."""
     found: set[Buffer] = set()

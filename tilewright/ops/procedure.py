@@ -1,0 +1,85 @@
+"""Defining an operator by statements, where no single expression gives a cell.
+
+    @operator(Kind.PROCEDURE)
+    def count_true(x: Tensor) -> Tensor:
+        return procedure("count", x.shape[:-1], "int64", lambda out: [
+            each("count", out.shape, lambda *row: _count(x, out, row)),  # `_count` is a T.macro
+        ])
+
+Such an operator is a kernel of its own, which reads its operands from memory. Its blocks are
+scheduled and tuned like any others, and lowering proves or checks every index.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from tilewright import te
+from tilewright.ops.sizes import simplify
+from tilewright.script.macros import MacroCall
+from tilewright.script.parser import expand
+from tilewright.te import Tensor
+from tilewright.tir.expr import Buffer, Expr, ExprLike, Var, as_index, cast
+from tilewright.tir.stmt import Allocate, Axis, AxisKind, Block, For, Stmt, Store, seq
+
+Code: TypeAlias = "Stmt | MacroCall | Iterable[Code]"
+Script: TypeAlias = Any  # a macro's parameter, which only the script's parser ever evaluates
+
+
+def statements(code: Code) -> Stmt:
+    if isinstance(code, MacroCall):
+        return expand(code)
+    return code if isinstance(code, Stmt) else seq(map(statements, code))
+
+
+def procedure(
+    name: str, shape: Sequence[ExprLike], dtype: str, code: Callable[[Tensor], Code]
+) -> Tensor:
+    """The tensor that `code(result)` writes. It may read any tensors, and the result itself."""
+    extents = [simplify(extent) for extent in shape]
+    return te.Extern(name, extents, dtype, lambda result: statements(code(result)))
+
+
+def store(buffer: Buffer, indices: Sequence[ExprLike], value: ExprLike) -> Store:
+    return Store(buffer, buffer.cell(indices), cast(value, buffer.dtype))
+
+
+def allocating(buffers: Sequence[Buffer], code: Code) -> Stmt:
+    body = statements(code)
+    for buffer in reversed(buffers):
+        body = Allocate(buffer, body)
+    return body
+
+
+def each(
+    name: str,
+    shape: Sequence[ExprLike],
+    code: Callable[..., Code],
+    ordered: Sequence[int] = (),
+) -> Stmt:
+    """A block that runs `code(*indices)` at each point of `shape`.
+
+    Along the `ordered` axes, a point may depend on those before it.
+    """
+    loops = [Var(f"i{place}") for place in range(len(shape))]
+    axes = tuple(
+        Axis(
+            Var(f"v_{loop.name}"),
+            simplify(as_index(extent)),
+            AxisKind.SCAN if place in ordered else AxisKind.SPATIAL,
+            loop,
+        )
+        for place, (loop, extent) in enumerate(zip(loops, shape, strict=True))
+    )
+    nest: Stmt = Block(name, axes, statements(code(*(axis.var for axis in axes))))
+    for loop, axis in reversed(list(zip(loops, axes, strict=True))):
+        nest = For(loop, axis.extent, nest)
+    return nest
+
+
+def fill(name: str, buffer: Buffer, cell: Callable[..., ExprLike]) -> Stmt:
+    """A block that stores `cell(*indices)` in every cell of `buffer`."""
+
+    def code(*at: Expr) -> Stmt:
+        return store(buffer, at, cell(*at))
+
+    return each(name, buffer.shape, code)
