@@ -92,7 +92,7 @@ def test_a_seed_fixes_the_samples():
 def test_decide_sees_every_choice():
     seen = []
 
-    def last(options, weights):
+    def last(name, options, weights):
         seen.append((list(options), list(weights)))
         return len(options) - 1
 

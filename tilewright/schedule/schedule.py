@@ -34,9 +34,9 @@ class Schedule(State):
     """Rewrites a program one step at a time. A step keeps the program's meaning, or raises
     `ScheduleError` and changes nothing.
 
-    `seed` seeds the samplers. If `decide(options, weights)` is given, it picks the position of each
-    sampler's choice instead. `debug_mask`, `error_render_level` and `enable_check` are accepted so
-    that scripts port unchanged: every step is always checked, and every error is explained.
+    `seed` seeds the samplers. If `decide(name, options, weights)` is given, it picks the position
+    of each sampler's choice instead. `debug_mask`, `error_render_level` and `enable_check` are
+    accepted so that scripts port unchanged: every step is checked, and every error is explained.
     """
 
     def __init__(

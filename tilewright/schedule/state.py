@@ -23,7 +23,7 @@ from tilewright.tir.index_map import IndexMap
 from tilewright.tir.stmt import Block, For, IRModule, LoopKind, PrimFunc, Stmt
 from tilewright.tir.visit import map_children, substitute
 
-Decide = Callable[[Sequence[Any], Sequence[float]], int]
+Decide = Callable[[str, Sequence[Any], Sequence[float]], int]  # name, options, weights
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _SEQUENCES = (list, tuple, range, np.ndarray)

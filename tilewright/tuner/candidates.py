@@ -51,7 +51,7 @@ def derive(kernel: Kernel, parent: Sequence[Any], changes: Sequence[int], seed: 
     rng = random.Random(seed)
     decisions: list[Any] = []
 
-    def decide(options: Sequence[Any], weights: Sequence[float]) -> int:
+    def decide(name: str, options: Sequence[Any], weights: Sequence[float]) -> int:
         place = len(decisions)
         inherited = [i for i, option in enumerate(options) if [option] == parent[place : place + 1]]
         others = [i for i in range(len(options)) if i not in inherited]
@@ -59,7 +59,7 @@ def derive(kernel: Kernel, parent: Sequence[Any], changes: Sequence[int], seed: 
             # Flatter than the estimate, which is what the search is there to correct.
             (chosen,) = rng.choices(others, [weights[i] ** 0.5 + 1e-3 for i in others])
         else:
-            chosen = inherited[0] if inherited else likeliest(options, weights)
+            chosen = inherited[0] if inherited else likeliest(name, options, weights)
         decisions.append(options[chosen])
         return chosen
 

@@ -70,23 +70,29 @@ def handles(*loops: Loop | None) -> list[LoopRV]:
     return [loop.handle for loop in present(*loops)]
 
 
-def choose(sch: Schedule, costs: Mapping[Any, float]) -> Any:
-    """Sample one of the cheapest options. The cheapest of all is the default."""
+def choose(sch: Schedule, costs: Mapping[Any, float], name: str) -> Any:
+    """Sample one of the cheapest options. The cheapest of all is the default.
+
+    A search knows the choice by `name`, also in other kernels.
+    """
     options = sorted(costs, key=costs.__getitem__)[:MAX_OPTIONS]
     if len(options) == 1:
         return options[0]
     weights = [(costs[options[0]] / costs[option]) ** SHARPNESS + 0.01 for option in options]
     listed = [list(option) if isinstance(option, tuple) else option for option in options]
-    picked = sch.get(sch.sample_categorical(listed, [round(w / sum(weights), 3) for w in weights]))
+    shares = [round(weight / sum(weights), 3) for weight in weights]
+    picked = sch.get(sch.sample_categorical(listed, shares, name=name))
     return options[listed.index(picked)]
 
 
-def choose_each(sch: Schedule, costs: Mapping[tuple[Any, ...], float]) -> tuple[Any, ...]:
+def choose_each(
+    sch: Schedule, costs: Mapping[tuple[Any, ...], float], names: Sequence[str]
+) -> tuple[Any, ...]:
     """Sample a tuple part by part, so that a search can change one part and keep the others."""
-    for place in range(len(next(iter(costs)))):
+    for place, name in enumerate(names):
         best: dict[Any, float] = {}
         for option, cost in costs.items():
             best[option[place]] = min(cost, best.get(option[place], cost))
-        part = choose(sch, best)
+        part = choose(sch, best, name)
         costs = {option: cost for option, cost in costs.items() if option[place] == part}
     return next(iter(costs))

@@ -14,24 +14,21 @@ MIN_ROWS_TO_COPY = 4  # a copy of an operand pays only if this many rows read it
 CHAINS = 4  # independent sums that hide the latency of one
 
 
-def prepare(sch: Schedule, context: Context) -> set[str]:
-    """Returns the names of the new blocks that only fold the lanes of a partial result."""
-    _inline_borders(sch, stages_of(sch.func, context))
-    folds = set()
+def prepare_reductions(sch: Schedule, context: Context) -> None:
+    """Copy an operand, cache the result, or keep a partial result for each lane."""
     for stage in stages_of(sch.func, context):
         if not stage.reduced:
             continue
         with suppress(ScheduleError):  # it is a reduction in name only, and keeps its loops
             if not _make_columns_adjacent(sch, stage):
                 _reduce_across_lanes(sch, stage)
-                folds.add(stage.name)
             elif stage.store.buffer in sch.func.buffers:
                 sch.cache_write(sch.get_block(stage.name), 0, "local")
-    return folds
 
 
-def _inline_borders(sch: Schedule, stages: list[Stage]) -> None:
+def inline_borders(sch: Schedule, context: Context) -> None:
     """Pad on the fly where a copy would cost as much as the work: for loads of whole vectors."""
+    stages = stages_of(sch.func, context)
     for stage in stages:
         readers = [other for other in stages if other.reads(stage)]
         if not isinstance(value := stage.store.value, Select) or len(readers) != 1:
@@ -45,7 +42,7 @@ def _inline_borders(sch: Schedule, stages: list[Stage]) -> None:
         if (
             len(stage.loads) == 1
             and not reused
-            and choose(sch, {True: 1.1 if masked else 1, False: 1.05})
+            and choose(sch, {True: 1.1 if masked else 1, False: 1.05}, stage.knob("inline"))
         ):
             with suppress(ScheduleError):
                 sch.compute_inline(sch.get_block(stage.name))
@@ -71,7 +68,10 @@ def _make_columns_adjacent(sch: Schedule, stage: Stage) -> bool:
     far_apart = stage.extents[axis] > 4 * stage.lanes and rows > 16
     staged = any(load.buffer not in sch.func.buffers for load in stage.loads)
     if strided or (
-        not staged and choose(sch, {True: 1 if scattered and far_apart else 1.1, False: 1.05})
+        not staged
+        and choose(
+            sch, {True: 1 if scattered and far_apart else 1.1, False: 1.05}, stage.knob("copy")
+        )
     ):
         copy = sch.cache_read(sch.get_block(stage.name), stage.read_index(shared), COPY_SCOPE)
         if strided:

@@ -9,8 +9,9 @@ Products, convolutions, pools and row sums all get this nest. Parts with one ste
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from typing import Any
 
 from tilewright.schedule import BlockRV, Schedule
 from tilewright.tir import Load, Var, dtypes
@@ -30,6 +31,14 @@ def shared_operand(stage: Stage) -> Load | None:
     wide = [load for load in stage.loads if stage.last_axis in load.vars]
     shared = [load for load in wide if len(long) == 1 or not load.vars.issuperset(long)]
     return shared[-1] if shared and len(stage.loads) > 1 else None
+
+
+def adjacent_only_in_depth(sch: Schedule, stage: Stage) -> bool:
+    """Whether vectors along the result's rows would gather, and vectors along the sum would not."""
+    assert stage.last_axis is not None
+    gathered, shared = stage.strided_along(stage.last_axis), shared_operand(stage)
+    packable = all(load is shared and weight_index(sch, load) is not None for load in gathered)
+    return not packable and not stage.strided_along(stage.reduced[-1])
 
 
 class ReductionTiler:
@@ -81,6 +90,9 @@ class ReductionTiler:
             columns_bytes=0 if self.shared is None else self._bytes(self.shared),
         )
 
+    def _choose(self, what: str, costs: Mapping[Any, float]) -> Any:
+        return choose(self.sch, costs, self.stage.knob(what))
+
     def _bytes(self, load: Load) -> int:
         cells = self.stage.count([axis for axis in self.stage.extents if axis in load.vars])
         return min(cells * dtypes.itemsize(load.dtype), self.stage.context.bytes_of(load.buffer))
@@ -94,7 +106,7 @@ class ReductionTiler:
     def tile(self, producers: Sequence[Sequence[Stage]] | None) -> Nest:
         """Make the nest. `producers` has a chain for each staged operand; None inside a task."""
         sch, nest = self.sch, Nest()
-        tile = choose(sch, register_tiles(self.product, self.stage.context.target))
+        tile = self._choose("tile", register_tiles(self.product, self.stage.context.target))
         panels, columns = cut(sch, self.columns, tile[1] * self.stage.lanes)
         row_tiles, rows = cut(sch, self.rows[-1], tile[0]) if self.rows else (None, None)
         grid = present(*self.rows[:-1], row_tiles)
@@ -131,7 +143,7 @@ class ReductionTiler:
         if grid and not cuts_rows and not (reusing and panels) and not self._taps(self.rows):
             nest.over_rows = grid[-1].handle
         weights = self._pack_weights(tile)
-        if weights is not None and reusing and choose(sch, {True: 1, False: 1.05}):
+        if weights is not None and reusing and self._choose("prefetch", {True: 1, False: 1.05}):
             nest.prefetches.append((reusing[-1].handle, [weights]))
         return nest
 
@@ -144,7 +156,7 @@ class ReductionTiler:
         large = self.product.result_bytes > target.l2_bytes * self.stage.context.threads
         room = target.l2_bytes / 4 if large else target.l1_bytes
         cost = 0.95 if strip <= room else 1.03 if strip <= target.l2_bytes / 2 else 1.3
-        return bool(choose(self.sch, {False: 1, True: cost}))
+        return bool(self._choose("rows_first", {False: 1, True: cost}))
 
     def _cut_tasks(
         self,
@@ -156,7 +168,8 @@ class ReductionTiler:
         """The loops over tasks, a task's row tiles and its panels; and if staging is apart."""
         staging, context = self._staging(producers), self.stage.context
         shapes = task_shapes(self.product, tile, staging, self.splits_columns, context)
-        place, order, width, height = choose_each(self.sch, shapes)
+        names = [self.stage.knob(part) for part in ("staging", "order", "panels", "row_tiles")]
+        place, order, width, height = choose_each(self.sch, shapes, names)
         box = block_shape([loop.extent for loop in grid], height)
         pieces = [cut(self.sch, loop, size) for loop, size in zip(grid, box, strict=True)]
         row_blocks, column_blocks = [outer for outer, _ in pieces], None
@@ -208,7 +221,7 @@ class ReductionTiler:
             return [], self.depth
         fits = self.product.depth * step_bytes <= target.l2_bytes / 3
         costs = {0: 1 if fits else 1.1, target.l1_bytes // 2: 1.05, target.l2_bytes // 8: 1.04}
-        if not (room := choose(self.sch, costs) // step_bytes):
+        if not (room := self._choose("depth_bytes", costs) // step_bytes):
             return [], self.depth
         for place, loop in reversed(list(enumerate(self.depth))):
             if loop.extent > room:
@@ -223,10 +236,14 @@ class ReductionTiler:
         if not last.static or len(self.stage.loads) == 1:
             return depth, []
         if last.extent * accumulators <= MAX_UNROLLED_UPDATES:
-            return (outer, [last]) if choose(self.sch, {True: 1, False: 1.05}) else (depth, [])
+            return (
+                (outer, [last])
+                if self._choose("unroll_all", {True: 1, False: 1.05})
+                else (depth, [])
+            )
         factors = [f for f in (1, 2, 4) if f * accumulators <= BUSY_STEP and last.extent % f == 0]
         costs = {f: 1 + 0.25 / (f * accumulators) + 0.01 * f for f in factors or [1]}
-        steps, unrolled = cut(self.sch, last, choose(self.sch, costs))
+        steps, unrolled = cut(self.sch, last, self._choose("unroll", costs))
         return present(*outer, steps), present(unrolled)
 
 

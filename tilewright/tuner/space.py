@@ -1,173 +1,41 @@
-"""The search space of a kernel, derived from the structure of its blocks.
+"""The search space of a kernel: a list of rules, each of which schedules from structure alone.
 
-A space is a function that schedules, and asks the samplers wherever there is a choice. Taking the
-likeliest option every time gives the default schedule.
+A rule asks a sampler wherever there is a choice. Taking the likeliest option every time gives the
+default schedule.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from typing import Protocol
 
-from tilewright.errors import ScheduleError
-from tilewright.lower.prefetch import CACHE_LINE, PREFETCH
-from tilewright.schedule import BlockRV, LoopRV, Schedule
+from tilewright.schedule import Schedule
 from tilewright.schedule.state import Decide
-from tilewright.tir import PrimFunc, dtypes
-from tilewright.tir.expr import ZERO
-from tilewright.tuner.maps import tile_map
-from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, choose, own_loops
-from tilewright.tuner.prepare import prepare
-from tilewright.tuner.reductions import ReductionTiler, shared_operand
-from tilewright.tuner.stages import Context, Stage, separable_axes, stages_of
-
-SHALLOW = 160
+from tilewright.tir import PrimFunc
+from tilewright.tuner.placement import place_stages
+from tilewright.tuner.prepare import inline_borders, prepare_reductions
+from tilewright.tuner.stages import Context
 
 
-def likeliest(options: Sequence[object], weights: Sequence[float]) -> int:
+class Rule(Protocol):
+    """Takes some steps on a schedule, and leaves its choices to the schedule's samplers."""
+
+    def __call__(self, sch: Schedule, context: Context, /) -> object: ...
+
+
+RULES: tuple[Rule, ...] = (inline_borders, prepare_reductions, place_stages)
+
+
+def likeliest(name: str, options: Sequence[object], weights: Sequence[float]) -> int:
     return max(range(len(options)), key=weights.__getitem__)
 
 
-def generate(func: PrimFunc, context: Context, decide: Decide = likeliest) -> Schedule:
+def generate(
+    func: PrimFunc,
+    context: Context,
+    decide: Decide = likeliest,
+    rules: Sequence[Rule] | None = None,
+) -> Schedule:
     """One point of `func`'s space: by default, the one that is estimated to be fastest."""
     sch = Schedule(func, decide=decide)
-    folds = prepare(sch, context)
-    _Placer(sch, stages_of(sch.func, context), folds).place_all()
+    for rule in RULES if rules is None else rules:
+        rule(sch, context)
     return sch
-
-
-class _Placer:
-    """Tiles the heaviest stage, draws its neighbours into its loops, and then their neighbours."""
-
-    def __init__(self, sch: Schedule, stages: list[Stage], folds: set[str]) -> None:
-        self.sch, self.stages, self.folds = sch, stages, folds
-        self.waiting = list(stages)
-        self.blocks: dict[str, BlockRV] = {}
-
-    def place_all(self) -> None:
-        while self.waiting:
-            reductions = [stage for stage in self.waiting if stage.reduced]
-            reductions = [stage for stage in reductions if stage.is_product] or reductions
-            heaviest = max((stage.cycles for stage in reductions), default=0)
-            anchor = next((s for s in reductions if s.cycles >= heaviest / 8), self.waiting[-1])
-            self._place(anchor, None)
-
-    def _block(self, stage: Stage) -> BlockRV:
-        if stage.name not in self.blocks:
-            self.blocks[stage.name] = self.sch.get_block(stage.name)
-        return self.blocks[stage.name]
-
-    def _producers(self, stage: Stage) -> list[Stage]:
-        return [other for other in self.waiting if stage.reads(other)]
-
-    def _chain(self, stage: Stage) -> list[Stage]:
-        """`stage`, after the waiting stages that it needs."""
-        chain = [stage]
-        for other in reversed(self.waiting):
-            if other not in chain and any(member.reads(other) for member in chain):
-                chain.insert(0, other)
-        return chain
-
-    def _place(self, stage: Stage, inside: LoopRV | None) -> None:
-        """Schedule `stage`, which stands directly in the loop `inside`, or at the top."""
-        sch, block = self.sch, self._block(stage)
-        before = sum(other.cycles for other in self.waiting)
-        self.waiting.remove(stage)
-        self._align_rows(stage)
-        nest = self._tile(stage, inside)
-        for consumer in self.stages:
-            loop = nest.for_consumers or inside
-            if loop and consumer in self.waiting and consumer.reads(stage):
-                self._join(sch.reverse_compute_at, consumer, loop)
-        for producer in reversed(self._producers(stage)):
-            loop = nest.for_producers or inside
-            reused = inside and producer.count(producer.spatial) * 4 < stage.count(stage.spatial)
-            if loop and producer in self.waiting and not reused:
-                self._join_producer(producer, loop)
-        for loop in nest.unrolled:
-            sch.unroll(loop)
-        if nest.vectorized:
-            with suppress(ScheduleError):  # its steps depend on each other
-                sch.vectorize(nest.vectorized)
-        if nest.first_reduction and stage.block.init:
-            sch.decompose_reduction(block, nest.first_reduction)
-        work = before - sum(other.cycles for other in self.waiting)
-        self._share_out(nest, stage.context, work)
-
-    def _share_out(self, nest: Nest, context: Context, work: float) -> None:
-        sch, tasks = self.sch, None
-        if nest.parallel:
-            with suppress(ScheduleError):  # they depend on each other
-                tasks = sch.fuse(*nest.parallel) if len(nest.parallel) > 1 else nest.parallel[0]
-                if context.threads > 1 and (sch.func.variables or work > PARALLEL_CYCLES):
-                    sch.parallel(tasks)
-        for loop, places in nest.prefetches:
-            sch.annotate(tasks if tasks and loop in nest.parallel else loop, PREFETCH, places)
-
-    def _join(self, move: Callable[[BlockRV, LoopRV], None], stage: Stage, loop: LoopRV) -> None:
-        try:
-            move(self._block(stage), loop)
-        except ScheduleError:
-            return  # it waits for another neighbour, or gets a nest of its own
-        self._place(stage, loop)
-
-    def _join_producer(self, stage: Stage, loop: LoopRV) -> None:
-        """If `stage` is a reduction's epilogue, the reduction leads, and takes it into its tile."""
-        leader = next((other for other in self._producers(stage) if other.reduced), None)
-        if leader and not stage.reduced:
-            with suppress(ScheduleError):
-                self.sch.compute_at(self._block(stage), loop)
-                self._join(self.sch.compute_at, leader, loop)
-        if stage in self.waiting:
-            self._join(self.sch.compute_at, stage, loop)
-
-    def _tile(self, stage: Stage, inside: LoopRV | None) -> Nest:
-        sch, block, producers = self.sch, self._block(stage), self._producers(stage)
-        later = self.stages[self.stages.index(stage) + 1 :]
-        separable = separable_axes([stage, *(other for other in later if other in self.waiting)])
-        handles = sch.get_loops(block)
-        if inside:
-            shared = [sch.get(handle).var for handle in handles].index(sch.get(inside).var) + 1
-            handles = handles[shared:]
-        loops = own_loops(sch, handles, block, stage)
-        axes = {axis for loop in loops for axis in loop.axes}
-        vertical = stage.last_axis in axes and stage.name not in self.folds
-        if not (vertical and axes.intersection(stage.reduced)):
-            # After a deep reduction, a trip through the stack costs nothing, and saves code.
-            depth = max((x.count(x.reduced) for x in self.stages if stage.reads(x)), default=0)
-            in_task = inside is not None
-            return tile_map(
-                sch, stage, loops, separable, producers, in_task, in_task and depth <= SHALLOW
-            )
-        tiler = ReductionTiler(sch, block, stage, loops, separable)
-        nest = tiler.tile(None if inside else [self._chain(producer) for producer in producers])
-        if inside and shared_operand(stage) is None:
-            nest.for_consumers = None  # keep the rows together for the stages that follow
-        if not inside and nest.over_rows and (places := self._streamed(stage.context)):
-            nest.prefetches.append((nest.over_rows, places))
-        return nest
-
-    def _streamed(self, context: Context) -> list[int]:
-        """The arrays whose next rows to fetch during the arithmetic, rather than after it."""
-        func, cache = self.sch.func, context.target.l2_bytes * context.threads
-        weights = func.attrs.get("layout_free_buffers", ())
-        sizes = {i: context.bytes_of(x) for i, x in enumerate(func.buffers) if i not in weights}
-        large = [place for place, size in sizes.items() if size > cache / 8]
-        cost = 0.95 if sum(sizes.values()) > cache else 1.05
-        return large if large and choose(self.sch, {False: 1, True: cost}) else []
-
-    def _align_rows(self, stage: Stage) -> None:
-        """Start a temporary's rows on whole vectors.
-
-        A product's tile reads many rows at once. An odd number of cache lines keeps them from
-        all falling in one set of the cache.
-        """
-        buffer, lanes = self.sch.get(self._block(stage)).body.buffer, stage.lanes
-        if len(buffer.shape) < 2 or buffer in self.sch.func.buffers:
-            return
-        width, line = buffer.shape[-1], CACHE_LINE // dtypes.itemsize(buffer.dtype)
-        typical, axis = stage.context.typical(width), len(buffer.shape) - 2
-        vector = min(lanes, 1 << (typical - 1).bit_length())
-        by_products = any(other.is_product and other.reads(stage) for other in self.stages)
-        if by_products and width % (8 * line) is ZERO:
-            self.sch.storage_align(self._block(stage), 0, axis, 2 * line, line)
-        elif width % vector is not ZERO and (typical > 4 or stage.reduced):
-            self.sch.storage_align(self._block(stage), 0, axis, vector, 0)

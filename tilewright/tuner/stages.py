@@ -78,6 +78,10 @@ class Stage:
             axis for load in self.reads(producer) for i in places for axis in load.indices[i].vars
         }
 
+    def knob(self, what: str) -> str:
+        """The name of a choice about this stage."""
+        return f"{self.name}.{what}"
+
     def count(self, axes: Sequence[Var]) -> int:
         return math.prod(self.extents[axis] for axis in axes)
 

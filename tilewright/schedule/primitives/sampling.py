@@ -15,12 +15,14 @@ from tilewright.tir.expr import Const, Var
 from tilewright.tir.stmt import For
 
 
-def _choose(sch: State, options: Sequence[Any], weights: Sequence[float] | None = None) -> int:
+def _choose(
+    sch: State, name: str, options: Sequence[Any], weights: Sequence[float] | None = None
+) -> int:
     weights = weights or [1.0] * len(options)
     if not any(weights):
         raise Refusal("there is nothing to choose from", hint="loosen the sampler's limits")
     if sch.decide:
-        return _checked(sch, sch.decide(options, weights), len(options))
+        return _checked(sch, sch.decide(name, options, weights), len(options))
     return sch.random.choices(range(len(options)), weights)[0]
 
 
@@ -37,9 +39,17 @@ def _checked(sch: State, decision: int, count: int) -> int:
 
 @primitive
 def sample_categorical(
-    sch: State, candidates: Sequence[Any], probs: Sequence[float], decision: int | None = None
+    sch: State,
+    candidates: Sequence[Any],
+    probs: Sequence[float],
+    decision: int | None = None,
+    *,
+    name: str = "choice",
 ) -> ExprRV:
-    """Pick one of `candidates`, which may be any JSON values. `decision` is its position."""
+    """Pick one of `candidates`, which may be any JSON values. `decision` is its position.
+
+    A search knows the choice by `name`.
+    """
     weights = sch.value(probs)
     if len(candidates) != len(weights) or not all(0 <= weight < math.inf for weight in weights):
         raise Refusal(
@@ -49,9 +59,9 @@ def sample_categorical(
             count=len(candidates),
         )
     options = sch.value(candidates)
-    index = _choose(sch, options, weights) if decision is None else decision
+    index = _choose(sch, name, options, weights) if decision is None else decision
     sch.record(decision=(index := _checked(sch, index, len(options))))
-    return sch.bind_handle(Var("choice"), options[index])
+    return sch.bind_handle(Var(name), options[index])
 
 
 @lru_cache(maxsize=4096)
@@ -80,7 +90,7 @@ def _tile(
         factors = [None, *(sch.integer(factor, "a factor", least=1) for factor in inner)]
     elif decision is None:
         options = [tiling for tiling in _tilings(loop.extent.value, n) if allowed(tiling)]
-        factors = list(options[_choose(sch, options)])
+        factors = list(options[_choose(sch, f"{loop.var.name}.tiles", options)])
     else:  # a decision made for another extent keeps those of its inner factors that divide
         left, factors = loop.extent.value, []
         for factor in reversed(decision[1:]):
@@ -154,7 +164,7 @@ def sample_compute_location(
 
     if decision is None:
         options = list(filter(is_legal, places))
-        decision = options[_choose(sch, options)]
+        decision = options[_choose(sch, f"{site.node.name}.location", options)]
     decision = _checked(sch, sch.integer(decision, "a decision", least=-2) + 2, len(places)) - 2
     sch.record(decision=decision)
     return sch.bind_handle(LoopRV("location"), places[decision])
