@@ -105,7 +105,7 @@ def test_external_data(tmp_path):
     [
         (None, "cannot read"),
         (b"", "it is empty"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "not an ONNX model"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (dense()[1].SerializeToString()[:99], "cut short"),
     ],
 )
@@ -140,7 +140,10 @@ def test_bad_shapes(shapes, message):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda n, x: n.Det(n.Det(n.Odd(x, domain="my"))), r"Det \(2\), my.Odd \(1\)"),
+        (
+            lambda n, x: n.Even(n.Even(n.Odd(x, domain="my"), domain="my"), domain="my"),
+            r"my.Even \(2\); my.Odd \(1\)",
+        ),
         (lambda n, x: n.Relu(x, slope=1), "Relu node 'Relu0': the attribute 'slope'"),
         (lambda n, x: n.Relu(x, x=1), "the attribute 'x'"),
         (lambda n, x: n.Add(x), "Add node 'Add0' has inputs or attributes that do not fit"),

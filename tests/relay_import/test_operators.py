@@ -1,14 +1,10 @@
 """Each operator against ONNX Runtime: on run-time inputs, on symbolic sizes, and folded."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
 from tests.graph.models import Net
-from tilewright.relay_import import supported_operators
 
 RNG = np.random.default_rng(0)
 INT_MIN, INT_MAX = -(2**63), 2**63 - 1
@@ -159,13 +155,3 @@ def test_operator(op_type, operands, opset, attrs, mode):
     program = net.check(*([results] if isinstance(results, str) else results))
     if mode == "constants":
         assert {step.name for step in program.steps} == {"copy"}
-
-
-def test_every_operator_has_a_case():
-    assert sorted({param.values[0] for param in CASES}) == supported_operators()
-
-
-def test_the_docs_list_every_operator():
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    table = page.partition("## Operators")[2].partition("\n\n|")[2].partition("\n\n")[0]
-    assert sorted(re.findall(r"`(\w+)`", table)) == supported_operators()

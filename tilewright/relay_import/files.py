@@ -16,6 +16,7 @@ from tilewright.tir import dtypes
 from tilewright.tir.expr import Const
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
+LFS_POINTER = b"version https://git-lfs"
 
 
 def read_model(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
@@ -29,6 +30,9 @@ def read_model(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
         except OSError as error:
             raise ModelError(f"cannot read {name}: {error.strerror}") from None
         except DecodeError:
+            with Path(model).open("rb") as file:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                    raise ModelError(f"{name} is a Git LFS pointer: run `git lfs pull`") from None
             raise ModelError(f"{name} is not an ONNX model, or is cut short or corrupt") from None
     else:
         raise ArgumentError(f"a model is a path or a ModelProto, not {type(model).__name__}")
@@ -79,6 +83,30 @@ def tensor_value(tensor: onnx.TensorProto, folder: Path | None) -> Value:
             raise ModelError(f"the tensor {tensor.name!r} is corrupt: {error}") from None
 
     return Value(tensor.name, tuple(map(Const, shape)), dtype, load=load)
+
+
+def sparse_value(sparse: onnx.SparseTensorProto, folder: Path | None) -> Value:
+    """A constant that lists its cells other than zero, by flat positions or by indices."""
+    cells, places = (tensor_value(tensor, folder) for tensor in (sparse.values, sparse.indices))
+    shape = tuple(sparse.dims)
+
+    def load() -> Array:
+        try:
+            dense = np.zeros(shape, cells.dtype)
+            index = (
+                tuple(places.array.T) if places.ndim == 2 else np.unravel_index(places.array, shape)
+            )
+            dense[index] = cells.array
+        except (IndexError, TypeError, ValueError) as error:
+            raise ModelError(f"the tensor {cells.name!r} is corrupt: {error}") from None
+        return dense
+
+    return Value(cells.name, tuple(map(Const, shape)), cells.dtype, load=load)
+
+
+def initializers(graph: onnx.GraphProto, folder: Path | None) -> dict[str, Value]:
+    dense = {tensor.name: tensor_value(tensor, folder) for tensor in graph.initializer}
+    return dense | {s.values.name: sparse_value(s, folder) for s in graph.sparse_initializer}
 
 
 def _locate(tensor: onnx.TensorProto, folder: Path | None, size: int) -> tuple[Path, int]:

@@ -1,66 +1,22 @@
-"""Converters of the operators that make constants, read shapes and move cells."""
+"""Moving cells."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from tilewright.errors import ModelError
-from tilewright.graph.ir import Value, apply, constant, literal, scalar
+from tilewright.graph.ir import Value, apply, constant
 from tilewright.graph.layout import reshaped, transposed
 from tilewright.ops import movement
 from tilewright.ops.movement import replaced
 from tilewright.ops.sizes import Shape, agree, cell_count, expect, simplify
-from tilewright.relay_import.registry import (
-    axes_in,
-    axis_in,
-    cells_of,
-    converts,
-    integers_of,
-    sizes_of,
-)
-from tilewright.tir import dtypes
+from tilewright.relay_import.operands import axes_in, axis_in, integers_of, sizes_of
+from tilewright.relay_import.registry import converts
 from tilewright.tir.expr import ONE, ZERO, Const, Expr
 from tilewright.tir.intrinsics import all_of, any_of, ceildiv, minimum
 
 converts("Identity")(lambda x: x)
-converts("Size")(lambda x: literal([cell_count(x.shape)], ()))
 converts("Expand")(lambda x, shape: apply(movement.expand, x, shape=sizes_of(shape, "the shape")))
 converts("Tile")(lambda x, counts: apply(movement.tile, x, repeats=sizes_of(counts, "the repeats")))
-
-
-@converts("Constant")
-def constant_node(
-    *,
-    value: Value | None = None,
-    value_float: float | None = None,
-    value_floats: list[float] | None = None,
-    value_int: int | None = None,
-    value_ints: list[int] | None = None,
-) -> Value:
-    forms = {"float32": (value_float, value_floats), "int64": (value_int, value_ints)}
-    given = [constant(x, dtype) for dtype, both in forms.items() for x in both if x is not None]
-    if len(given := [value, *given] if value else given) != 1:
-        raise ModelError("a constant has exactly one value")
-    return given[0]
-
-
-@converts("ConstantOfShape")
-def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
-    fill = reshaped(value, ()) if value else constant(0, "float32")
-    return apply(movement.expand, fill, shape=sizes_of(shape, "the shape"))
-
-
-@converts("Range")
-def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    (first,), (stop,) = cells_of(start, "the start"), cells_of(limit, "the limit")
-    if scalar(delta) is None:
-        raise ModelError("the step must be constant")
-    return apply(movement.arange, start=first, stop=stop, step=Const(scalar(delta), delta.dtype))
-
-
-@converts("Shape")
-def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    extents = x.shape[start:end]
-    return literal(extents, (Const(len(extents)),))
 
 
 @converts("Reshape")
@@ -174,30 +130,6 @@ def split_13(
     x: Value, sizes: Value | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
 ) -> list[Value]:
     return _split(x, axis, sizes_of(sizes, "the sizes") if sizes else (), num_outputs or outputs)
-
-
-@converts("Gather")
-def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    axis = axis_in(x.ndim, axis)
-    if (index := scalar(indices)) is None or not dtypes.is_integer(indices.dtype):
-        return apply(movement.gather, x, indices, axis=axis)
-    return apply(movement.pick, x, axis=axis, index=index, shape=indices.shape)
-
-
-@converts("GatherElements")
-def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return apply(movement.gather_elements, x, indices, axis=axis_in(x.ndim, axis))
-
-
-@converts("GatherND")
-def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    return apply(movement.gather_nd, x, indices, shared=batch_dims)
-
-
-@converts("Trilu")
-def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    (diagonal,) = sizes_of(k, "the diagonal") if k else (ZERO,)
-    return apply(movement.triangle, x, diagonal=diagonal, upper=bool(upper))
 
 
 @converts("Pad", since=11)  # the widths and the fill became inputs

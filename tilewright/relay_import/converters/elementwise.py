@@ -1,0 +1,113 @@
+"""Arithmetic, logic and activations."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from tilewright.graph.ir import Value, apply, constant, scalar
+from tilewright.ops import elementwise as ew
+from tilewright.ops.operator import Operator
+from tilewright.relay_import.arithmetic import (
+    absolute,
+    add,
+    divide,
+    multiply,
+    tanh,
+)
+from tilewright.relay_import.registry import converts
+
+_FUNCTIONS = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Round Sin Sinh"
+UNARY = {name: ew.FUNCTIONS[name.lower()] for name in f"{_FUNCTIONS} Sqrt Tan Tanh".split()} | {
+    "BitwiseNot": ew.bit_not, "IsNaN": ew.is_nan, "Neg": ew.negative, "Not": ew.logical_not,
+    "Reciprocal": ew.reciprocal, "Relu": ew.relu, "Sigmoid": ew.sigmoid, "Sign": ew.sign,
+    "Softplus": ew.softplus,
+}  # fmt: skip
+BINARY = {
+    "Add": ew.add, "Sub": ew.subtract, "Mul": ew.multiply, "Div": ew.divide, "Equal": ew.equal,
+    "Less": ew.less, "LessOrEqual": ew.less_equal, "And": ew.bit_and, "Or": ew.bit_or,
+    "Xor": ew.bit_xor, "BitwiseAnd": ew.bit_and, "BitwiseOr": ew.bit_or, "BitwiseXor": ew.bit_xor,
+    "PRelu": ew.leaky_relu,
+}  # fmt: skip
+
+
+def _unary(op: Operator) -> Callable[[Value], Value]:
+    return lambda x: apply(op, x)
+
+
+def _binary(op: Operator) -> Callable[[Value, Value], Value]:
+    return lambda a, b: apply(op, a, b)
+
+
+def _variadic(op: Operator) -> Callable[..., Value]:
+    return lambda *operands: reduce(_binary(op), operands)
+
+
+for _table, _converter in (
+    (UNARY, _unary),
+    (BINARY, _binary),
+    ({"Sum": ew.add, "Min": ew.smaller, "Max": ew.larger}, _variadic),
+):
+    for _name, _op in _table.items():
+        converts(_name)(_converter(_op))
+
+converts("Greater")(lambda a, b: apply(ew.less, b, a))
+converts("GreaterOrEqual")(lambda a, b: apply(ew.less_equal, b, a))
+converts("Where")(lambda condition, a, b: apply(ew.where, condition, a, b))
+converts("Mean")(lambda *operands: divide(reduce(add, operands), len(operands)))
+converts("Softsign")(lambda x: divide(x, add(absolute(x), 1)))
+converts("Mish")(lambda x: multiply(x, tanh(apply(ew.softplus, x))))
+converts("HardSwish")(lambda x: multiply(x, apply(ew.hard_sigmoid, x, alpha=1 / 6, beta=0.5)))
+converts("LeakyRelu")(lambda x, *, alpha=0.01: apply(ew.leaky_relu, x, alpha))
+converts("Elu")(lambda x, *, alpha=1.0: apply(ew.elu, x, alpha))
+converts("Swish")(lambda x, *, alpha=1.0: multiply(x, apply(ew.sigmoid, multiply(x, alpha))))
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return apply(ew.hard_sigmoid, x, alpha=alpha, beta=beta)
+
+
+@converts("Selu")
+def selu(
+    x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Value:
+    return multiply(apply(ew.elu, x, alpha), gamma)
+
+
+@converts("Gelu")
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    return apply(ew.gelu, x, approximate=approximate == "tanh")
+
+
+@converts("Pow")
+def power(base: Value, exponent: Value) -> Value:
+    if scalar(exponent) in (1, 2, 3, 4) and exponent.ndim <= base.ndim:
+        return apply(ew.repeated_product, base, count=int(scalar(exponent)))
+    return apply(ew.power, base, exponent)
+
+
+@converts("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return apply(ew.trunc_mod if fmod else ew.floor_mod, a, b)
+
+
+@converts("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    # Nothing equals NaN, so that stands for an infinity that is not wanted.
+    low = apply(ew.equal, x, -math.inf if detect_negative else math.nan)
+    return apply(ew.bit_or, low, apply(ew.equal, x, math.inf if detect_positive else math.nan))
+
+
+@converts("Clip", since=11)  # the bounds became inputs
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    x = apply(ew.larger, x, low) if low else x
+    return apply(ew.smaller, x, high) if high else x
+
+
+@converts("Clip")
+def clip_6(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    largest = float(np.finfo(x.dtype).max)
+    bounds = (-largest if min is None else min, largest if max is None else max)
+    return clip(x, *(constant(bound, x.dtype) for bound in bounds))

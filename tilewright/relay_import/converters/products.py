@@ -1,0 +1,44 @@
+"""Matrix products."""
+
+from tilewright.errors import ModelError
+from tilewright.graph.ir import Value, apply
+from tilewright.graph.layout import reshaped, transposed
+from tilewright.ops import product
+from tilewright.relay_import.arithmetic import add, converted, multiply
+from tilewright.relay_import.registry import converts
+from tilewright.tir import dtypes
+from tilewright.tir.expr import ONE
+
+
+@converts("MatMul")
+def matmul(a: Value, b: Value) -> Value:
+    left = reshaped(a, (ONE, *a.shape)) if a.ndim == 1 else a
+    right = reshaped(b, (*b.shape, ONE)) if b.ndim == 1 else b
+    result = apply(product.matmul, left, right)
+    *batch, rows, columns = result.shape
+    return reshaped(result, (*batch, *[rows][: a.ndim - 1], *[columns][: b.ndim - 1]))
+
+
+@converts("Gemm")
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    if b.ndim != 2 or (transA and a.ndim != 2):
+        raise ModelError("the second operand, and one that is transposed, must be a matrix")
+
+    def scaled(x: Value, factor: float) -> Value:
+        if factor == 1:
+            return x
+        exact = x if dtypes.is_float(x.dtype) else converted(x, "float64")
+        return converted(multiply(exact, factor), x.dtype)
+
+    a, b = transposed(a, (1, 0)) if transA else a, transposed(b, (1, 0)) if transB else b
+    result = scaled(matmul(a, b), alpha)
+    return add(result, scaled(c, beta)) if c and beta else result

@@ -1,0 +1,200 @@
+"""Converting the nodes of a graph, a subgraph or a function's body, one after another."""
+
+from __future__ import annotations
+
+import inspect
+from collections import ChainMap
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from tilewright.errors import ModelError, ProgramError
+from tilewright.graph.ir import Value, credit
+from tilewright.ops.sizes import collecting_checks, expect
+from tilewright.relay_import.files import initializers, sparse_value, tensor_value
+from tilewright.relay_import.functions import (
+    Functions,
+    Opsets,
+    called_function,
+    local_functions,
+    opsets_of,
+    standard_function,
+)
+from tilewright.relay_import.nodes import captures, label, needed_in_order
+from tilewright.relay_import.registry import Converter, Results, find_converter, plain_domain
+
+_MISFITS = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError)
+
+
+@dataclass(slots=True)
+class Scope:
+    """The values that nodes can name, and what their operators mean."""
+
+    values: ChainMap[str, Value | None]  # None for an input that a function's caller omitted
+    opsets: Opsets
+    functions: Functions
+    folder: Path | None
+    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of a function
+    caller: str | None = None  # the model's node that is being expanded
+
+    @staticmethod
+    def of_model(model: onnx.ModelProto, folder: Path | None) -> Scope:
+        constants: dict[str, Value | None] = {**initializers(model.graph, folder)}
+        opsets = opsets_of(model.opset_import)
+        return Scope(ChainMap(constants), opsets, local_functions(model), folder)
+
+    def inner(self, values: Mapping[str, Value]) -> Scope:
+        return replace(self, values=self.values.new_child(dict(values)))
+
+    def find(self, name: str) -> Value:
+        if (value := self.values.get(name)) is None:
+            raise ModelError(f"{name!r} is read, but is not an input or a supported output")
+        return value
+
+    def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
+        """The values of `outputs`. Errors, and checks on sizes, are given their node's name."""
+        ordered, read = needed_in_order(nodes, outputs)
+        for node in ordered:
+            about = f"{node.op_type} node {label(node)!r}"
+            try:
+                with collecting_checks() as checks:
+                    results = self._results(self._bound(node), [x in read for x in node.output])
+            except (ModelError, ProgramError) as error:
+                raise ModelError(f"{about}: {error}") from None
+            except _MISFITS as error:
+                message = f"{about} has inputs or attributes that do not fit: {error}"
+                raise ModelError(message) from error
+            for condition, message in checks:
+                expect(condition, f"{about}: {message}".replace("{", "{{").replace("}", "}}"))
+            listed = results if isinstance(results, Sequence) else [results]
+            for name, value in zip(node.output, listed, strict=False):
+                if name and value is not None:
+                    self.values[name] = credit(value, [self.caller or label(node)])
+        return [self.find(name) for name in outputs]
+
+    def _bound(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """A node of a function's body, with what the caller gave in place of each reference."""
+        omitted = {name for name in node.input if self.values.get(name, name) is None}
+        if not omitted and not any(attribute.ref_attr_name for attribute in node.attribute):
+            return node
+        inputs = ["" if name in omitted else name for name in node.input]
+        bound = onnx.helper.make_node(
+            node.op_type, inputs, node.output, node.name, None, node.domain, node.overload
+        )
+        for attribute in node.attribute:
+            reference = attribute.ref_attr_name
+            if (given := self.arguments.get(reference) if reference else attribute) is not None:
+                bound.attribute.append(given)
+                bound.attribute[-1].name = attribute.name
+        return bound
+
+    def _results(self, node: onnx.NodeProto, used: list[bool]) -> Results:
+        operands = [self.find(name) if name else None for name in node.input]
+        opset = self.opsets.get(plain_domain(node.domain), 1)
+        if converter := find_converter(node.op_type, opset, node.domain):
+            known = {"outputs": len(used), "used": used, "opset": opset}
+            if (results := self._call(converter, node, operands, known)) is not NotImplemented:
+                return results
+        function = called_function(node, self.functions)
+        return self._expand(
+            function or standard_function(node, operands, opset), node, operands, used
+        )
+
+    def _call(
+        self,
+        converter: Converter,
+        node: onnx.NodeProto,
+        operands: list[Value | None],
+        known: Mapping[str, object],
+    ) -> Results:
+        keywords, takes_any = _keywords(converter)
+        if not takes_any:
+            _check_attributes(node, keywords.difference(known))
+        attrs = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        attrs |= {name: value for name, value in known.items() if name in keywords}
+        given = max((place + 1 for place, x in enumerate(operands) if x is not None), default=0)
+        return converter(*operands[:given], **attrs)
+
+    def _expand(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        operands: list[Value | None],
+        used: list[bool],
+    ) -> Results:
+        if len(operands) > len(function.input) or any(used[len(function.output) :]):
+            raise ModelError("it has more inputs or outputs than its function")
+        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        _check_attributes(node, {*function.attribute, *defaults})
+        inputs: dict[str, Value | None] = dict.fromkeys(function.input)
+        inputs.update(zip(function.input, operands, strict=False))
+        body = replace(
+            self,
+            values=ChainMap(inputs),
+            opsets={**self.opsets, **opsets_of(function.opset_import)},
+            arguments=defaults | {attribute.name: attribute for attribute in node.attribute},
+            caller=self.caller or label(node),
+        )
+        wanted = [name for name, is_used in zip(function.output, used, strict=False) if is_used]
+        results = iter(body.convert(function.node, wanted))
+        return [next(results) if is_used else None for is_used in used]
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        return self._decoded(onnx.helper.get_attribute_value(attribute))
+
+    def _decoded(self, value: Any) -> Any:
+        match value:
+            case onnx.TensorProto():
+                return tensor_value(value, self.folder)
+            case onnx.SparseTensorProto():
+                return sparse_value(value, self.folder)
+            case onnx.GraphProto():
+                return Subgraph(value, self)
+            case bytes():
+                return value.decode(errors="replace")
+            case list():
+                return [self._decoded(item) for item in value]
+        return value
+
+
+@dataclass(slots=True)
+class Subgraph:
+    """A graph that is an attribute. It sees the values of the scope around its node.
+
+    Calling it converts its nodes afresh. Their checks go to the nearest `collecting_checks`.
+    """
+
+    proto: onnx.GraphProto
+    outer: Scope
+
+    @property
+    def captured(self) -> dict[str, Value]:
+        """The values that it reads from outside."""
+        found = {name: self.outer.values.get(name) for name in captures(self.proto)}
+        return {name: value for name, value in found.items() if value is not None}
+
+    def __call__(self, *inputs: Value, captured: Mapping[str, Value] | None = None) -> list[Value]:
+        """Its outputs. `captured` gives stand-ins for values of the outer scope."""
+        if len(inputs) != len(names := [info.name for info in self.proto.input]):
+            raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(inputs)}")
+        own = initializers(self.proto, self.outer.folder) | dict(zip(names, inputs, strict=True))
+        scope = self.outer.inner({**(captured or {}), **own})
+        return scope.convert(self.proto.node, [info.name for info in self.proto.output])
+
+
+@cache
+def _keywords(converter: Converter) -> tuple[frozenset[str], bool]:
+    """The keywords that a converter names, and whether it takes others too."""
+    parameters = inspect.signature(converter).parameters.values()
+    named = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _check_attributes(node: onnx.NodeProto, known: Collection[str]) -> None:
+    for attribute in node.attribute:
+        if attribute.name not in known:
+            raise ModelError(f"the attribute {attribute.name!r} is not supported")

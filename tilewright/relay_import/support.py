@@ -1,0 +1,114 @@
+"""Whether a model's operators can be converted, decided for all of them before any is."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx
+
+from tilewright.errors import ModelError
+from tilewright.relay_import.functions import (
+    Opsets,
+    called_function,
+    has_function,
+    local_functions,
+    opsets_of,
+    schema_of,
+)
+from tilewright.relay_import.nodes import label, needed_in_order, subgraphs
+from tilewright.relay_import.registry import find_converter, full_name, plain_domain
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())  # a later one may change a meaning
+MOST_NESTING = 30  # subgraphs and local functions within each other
+MOST_NODES = 1_000_000  # once local functions are expanded
+
+_TRAINING = "ai.onnx.preview.training"
+OUT_OF_SCOPE = {
+    **dict.fromkeys(
+        ("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer"),
+        "text",
+    ),
+    "ImageDecoder": "image decoding",
+    **{f"{_TRAINING}.{op}": "training" for op in ("Adagrad", "Adam", "Gradient", "Momentum")},
+}
+
+
+@dataclass(slots=True)
+class _Census:
+    """What some nodes hold, with their subgraphs and their functions' bodies."""
+
+    nodes: int = 0
+    nesting: int = 0
+    unsupported: Counter[str] = field(default_factory=Counter)
+
+
+class _Survey:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.opsets = opsets_of(model.opset_import)
+        self.functions = local_functions(model)
+        self.bodies: dict[int, _Census] = {}  # so that each function is read only once
+        self.open: list[onnx.FunctionProto] = []
+
+    def graph(self, graph: onnx.GraphProto, opsets: Opsets, depth: int) -> _Census:
+        return self.nodes(graph.node, [info.name for info in graph.output], opsets, depth)
+
+    def nodes(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], opsets: Opsets, depth: int
+    ) -> _Census:
+        census = _Census()
+        for node in needed_in_order(nodes, outputs)[0]:
+            about = f"{node.op_type} node {label(node)!r}"
+            opset = opsets.get(plain_domain(node.domain), 1 if plain_domain(node.domain) else 0)
+            parts = [self.graph(graph, opsets, depth + 1) for graph in subgraphs(node)]
+            function = called_function(node, self.functions)
+            if function is None:
+                census.unsupported.update(filter(None, [_refusal(node, opset)]))
+            elif depth <= MOST_NESTING and not find_converter(node.op_type, opset, node.domain):
+                parts.append(self.body(function, about, depth + 1))
+            census.nodes += 1
+            for part in parts:
+                census.nodes += part.nodes
+                census.nesting = max(census.nesting, part.nesting + 1)
+                census.unsupported += part.unsupported
+            if depth + census.nesting > MOST_NESTING:
+                raise ModelError(f"{about}: graphs and functions nest over {MOST_NESTING} deep")
+            if census.nodes > MOST_NODES:
+                raise ModelError(f"{about}: the model expands to over {MOST_NODES:,} nodes")
+        return census
+
+    def body(self, function: onnx.FunctionProto, about: str, depth: int) -> _Census:
+        if any(caller is function for caller in self.open):
+            chain = " -> ".join(f.name for f in [*self.open, function])
+            raise ModelError(f"{about}: functions cannot be recursive, but {chain} is")
+        if id(function) not in self.bodies:
+            self.open.append(function)
+            opsets = self.opsets | opsets_of(function.opset_import)
+            self.bodies[id(function)] = self.nodes(function.node, function.output, opsets, depth)
+            self.open.pop()
+        return self.bodies[id(function)]
+
+
+def _refusal(node: onnx.NodeProto, opset: int) -> str | None:
+    """A node's operator, with any reason, if it cannot be converted."""
+    name, schema = full_name(node.op_type, node.domain), schema_of(node.op_type, opset, node.domain)
+    if not plain_domain(node.domain) and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        oldest = schema_of(node.op_type, OLDEST_OPSET)
+        unchanged = schema and oldest and oldest.since_version <= opset < OLDEST_OPSET
+        if not unchanged:
+            return f"{name} of opset {opset}, not {OLDEST_OPSET} to {NEWEST_OPSET}"
+    if find_converter(node.op_type, opset, node.domain) or has_function(schema):
+        return None
+    return f"{name}, for {OUT_OF_SCOPE[name]}" if name in OUT_OF_SCOPE else name
+
+
+def unsupported_operators(model: onnx.ModelProto) -> Counter[str]:
+    """The operators that the outputs need and that nothing converts, with their node counts."""
+    survey = _Survey(model)
+    return survey.graph(model.graph, survey.opsets, 0).unsupported
+
+
+def require_support(model: onnx.ModelProto) -> None:
+    if missing := unsupported_operators(model):
+        listed = "; ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
+        raise ModelError(f"unsupported operators, with their node counts: {listed}")
