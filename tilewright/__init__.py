@@ -10,6 +10,7 @@ from tilewright.errors import Error, ScheduleError
 if TYPE_CHECKING:
     from tilewright.build import build
     from tilewright.driver import compile, tune
+    from tilewright.driver.stored_ir import stored_ir
     from tilewright.lower import PassContext, lower
     from tilewright.runtime.model import Model, load
     from tilewright.schedule import Schedule
@@ -28,6 +29,7 @@ __all__ = [
     "compile",
     "load",
     "lower",
+    "stored_ir",
     "tune",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "compile": "driver",
     "load": "runtime.model",
     "lower": "lower",
+    "stored_ir": "driver.stored_ir",
     "tune": "driver",
 }
 _MODULES = ("rpc", "s_tir", "schedule", "script", "target", "te", "tir", "transform", "tuner")

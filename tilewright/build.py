@@ -9,7 +9,7 @@ from tilewright.errors import ArgumentError
 from tilewright.lower import lower
 from tilewright.runtime.abi import Parameter, Signature
 from tilewright.runtime.function import Function, Timing, time_calls
-from tilewright.runtime.jit import Library
+from tilewright.runtime.loader import Library
 from tilewright.runtime.threads import thread_count
 from tilewright.target import Target, resolve
 from tilewright.tir import Address, Buffer, Const, Evaluate, Expr, IRModule, PrimFunc, Var
@@ -39,13 +39,13 @@ class BuiltModule:
             entry_name, entry = _entry(name, func)
             functions[entry_name] = entry
             self.signatures[name] = _signature(entry_name, func, entry)
-        self._entries = [signature.name for signature in self.signatures.values()]
-        self._native = NativeCode(emit_module(functions, target, self._entries), target)
+        entries = [signature.name for signature in self.signatures.values()]
+        self._native = NativeCode(emit_module(functions, target, entries), target)
         self.object_file = self._native.object_file()
 
     @cached_property
     def _library(self) -> Library:
-        return Library(self.object_file, self.target, self._entries)
+        return Library(self.object_file, self.target)
 
     @cached_property
     def _main(self) -> Function:

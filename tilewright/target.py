@@ -1,13 +1,38 @@
 """What a device is: its instruction set, registers and caches."""
 
-import platform
-from dataclasses import dataclass
+import ctypes
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from tilewright.errors import ArgumentError
 
 KIB = 1024
+
+# The optional features that generated code may use, by LLVM's names, and the bit by which the C
+# library reports each. On x86-64: glibc's number for a CPUID leaf, the register, and the bit.
+_EAX, _EBX, _ECX, _EDX = range(4)
+X86_FEATURES = {
+    "sse3": (0, _ECX, 0), "ssse3": (0, _ECX, 9), "fma": (0, _ECX, 12), "cx16": (0, _ECX, 13),
+    "sse4.1": (0, _ECX, 19), "sse4.2": (0, _ECX, 20), "movbe": (0, _ECX, 22),
+    "popcnt": (0, _ECX, 23), "avx": (0, _ECX, 28), "f16c": (0, _ECX, 29),
+    "bmi": (1, _EBX, 3), "avx2": (1, _EBX, 5), "bmi2": (1, _EBX, 8), "avx512f": (1, _EBX, 16),
+    "avx512dq": (1, _EBX, 17), "avx512cd": (1, _EBX, 28), "avx512bw": (1, _EBX, 30),
+    "avx512vl": (1, _EBX, 31), "avx512vbmi": (1, _ECX, 1), "avx512vnni": (1, _ECX, 11),
+    "avx512fp16": (1, _EDX, 23), "lzcnt": (2, _ECX, 5), "avxvnni": (6, _EAX, 4),
+    "avx512bf16": (6, _EAX, 5),
+}  # fmt: skip
+X86_LEAF = "__x86_get_cpuid_feature_leaf"  # gives CPUID's four registers, then their usable bits
+# On AArch64: the entry of the auxiliary vector, and the bit.
+_HWCAP, _HWCAP2 = 16, 26
+ARM_FEATURES = {
+    "neon": (_HWCAP, 1), "lse": (_HWCAP, 8), "fullfp16": (_HWCAP, 10), "dotprod": (_HWCAP, 20),
+    "sve": (_HWCAP, 22), "sve2": (_HWCAP2, 1), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14),
+}  # fmt: skip
+_OPTIONAL = X86_FEATURES.keys() | ARM_FEATURES.keys()
+_MACHINE = os.uname().machine.replace("arm64", "aarch64")
 
 
 @dataclass(frozen=True)
@@ -30,7 +55,19 @@ class Target:
 
     @property
     def vector_registers(self) -> int:
-        return 32 if "avx512f" in self.features or self.architecture == "aarch64" else 16
+        if self.architecture == "riscv64" and "v" not in self.features:
+            return 8  # LLVM keeps each lane in one of the 32 scalar registers
+        return 16 if self.architecture == "x86_64" and "avx512f" not in self.features else 32
+
+    @property
+    def big_endian(self) -> bool:
+        return self.architecture == "s390x"
+
+    @property
+    def baseline(self) -> "Target":
+        """A target whose code runs on CPUs that lack this one's optional features."""
+        features = tuple(f for f in self.features if f not in _OPTIONAL)
+        return replace(self, features=features)
 
     @property
     def identity(self) -> str:
@@ -46,16 +83,29 @@ class Target:
         return sorted(set(needed.features) - set(self.features))
 
 
-_X86_V2 = ("cx16", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
-_X86_V3 = (*_X86_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
-_X86_V4 = (*_X86_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+def _linux(architecture: str, cpu: str, features: str, l1: int = 32, l2: int = 512) -> Target:
+    triple = f"{architecture}-unknown-linux-gnu"
+    return Target(triple, cpu, tuple(sorted(features.split())), l1 * KIB, l2 * KIB)
+
+
+_X86_V2 = "cx16 popcnt sse3 sse4.1 sse4.2 ssse3"
+_X86_V3 = f"{_X86_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe"
+_X86_V4 = f"{_X86_V3} avx512bw avx512cd avx512dq avx512f avx512vl"
+_ARM_V8_2 = "neon dotprod fullfp16 lse"
+_RV64GC = "m a f d c"
 NAMED = {
-    "x86-64-v2": Target("x86_64-unknown-linux-gnu", "x86-64-v2", tuple(sorted(_X86_V2))),
-    "x86-64-v3": Target("x86_64-unknown-linux-gnu", "x86-64-v3", tuple(sorted(_X86_V3))),
-    "x86-64-v4": Target(
-        "x86_64-unknown-linux-gnu", "x86-64-v4", tuple(sorted(_X86_V4)), l2_bytes=1024 * KIB
-    ),
-    "aarch64": Target("aarch64-unknown-linux-gnu", "generic", ("neon",)),
+    "x86-64-v2": _linux("x86_64", "x86-64-v2", _X86_V2),
+    "x86-64-v3": _linux("x86_64", "x86-64-v3", _X86_V3),
+    "x86-64-v4": _linux("x86_64", "x86-64-v4", _X86_V4, l2=1024),
+    "aarch64": _linux("aarch64", "generic", "neon"),
+    "rpi4": _linux("aarch64", "cortex-a72", "neon", l2=256),  # four cores share 1 MiB
+    "rpi5": _linux("aarch64", "cortex-a76", _ARM_V8_2, l1=64),
+    "graviton2": _linux("aarch64", "neoverse-n1", _ARM_V8_2, l1=64, l2=1024),
+    "graviton3": _linux("aarch64", "neoverse-v1", f"{_ARM_V8_2} bf16 i8mm sve", 64, 1024),
+    "graviton4": _linux("aarch64", "neoverse-v2", f"{_ARM_V8_2} bf16 i8mm sve sve2", 64, 2048),
+    "riscv64": _linux("riscv64", "generic-rv64", _RV64GC),
+    "riscv64-v": _linux("riscv64", "generic-rv64", f"{_RV64GC} v"),
+    "s390x": _linux("s390x", "z14", "", l1=128, l2=4096),
 }
 
 
@@ -64,17 +114,47 @@ def host() -> Target:
     """The CPU of this machine."""
     import llvmlite.binding as llvm
 
-    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    if platform.machine() in ("aarch64", "arm64"):
-        features.add("neon")  # part of the architecture, even where the system does not list it
     caches = _data_caches()
     return Target(
         llvm.get_process_triple(),
         llvm.get_host_cpu_name(),
-        tuple(sorted(features)),
+        tuple(sorted(_all_features() & _OPTIONAL)),
         caches.get(1, Target.l1_bytes),
         caches.get(2, Target.l2_bytes),
     )
+
+
+def lacking_here(needed: Target) -> list[str]:
+    """What code built for `needed` may use that this machine does not have."""
+    if needed.architecture != _MACHINE:
+        return [needed.architecture]
+    # LLVM is slow to import, so it is asked only about what the C library does not vouch for.
+    unconfirmed = set(needed.features) - _reported_features()
+    return sorted(unconfirmed and unconfirmed - _all_features())
+
+
+def _all_features() -> set[str]:
+    import llvmlite.binding as llvm
+
+    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    if _MACHINE == "aarch64":
+        features.add("neon")  # part of the architecture, even where the system does not list it
+    return features | _reported_features()
+
+
+@cache
+def _reported_features() -> frozenset[str]:
+    """The features that the C library finds usable, if it is one that tells."""
+    with suppress(AttributeError):
+        if _MACHINE == "x86_64":
+            leaf = ctypes.CDLL(None)[X86_LEAF]
+            leaf.restype = ctypes.POINTER(ctypes.c_uint32)
+            places = X86_FEATURES.items()
+            return frozenset(name for name, (i, r, bit) in places if leaf(i)[4 + r] >> bit & 1)
+        if _MACHINE == "aarch64":
+            entry = ctypes.CDLL(None).getauxval
+            return frozenset(name for name, (i, bit) in ARM_FEATURES.items() if entry(i) >> bit & 1)
+    return frozenset()
 
 
 def _data_caches() -> dict[int, int]:

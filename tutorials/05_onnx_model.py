@@ -49,7 +49,7 @@ def main(folder, budget=5.0):
     np.testing.assert_allclose(model.run({"x": x})["y"], expected, atol=1e-2)
 
     seconds = np.min([model.profile({"x": x}) for _ in range(20)], axis=0)
-    for step, taken in zip(model.manifest.steps, seconds, strict=True):
+    for step, taken in zip(model.info.steps, seconds, strict=True):
         print(f"==> {step.kernel}: {taken * 1e6:.0f} us")
 
 

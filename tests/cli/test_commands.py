@@ -67,7 +67,7 @@ def test_tune_then_run(folder):
 def test_equal_files_from_separate_processes():
     assert "0 kernels tuned, 1 with" in in_subprocess("compile", "m.onnx", "-o", "a.twm").stdout
     tw.compile("m.onnx").save("b.twm")
-    assert tw.load("a.twm").code == tw.load("b.twm").code
+    assert tw.load("a.twm").info.code == tw.load("b.twm").info.code
 
 
 def test_an_error_is_one_line_and_status_1():

@@ -47,7 +47,7 @@ def _one_round(self, progress, arm, search=session.Session._search):
 
 
 def tuned_flags(compiled):
-    return {step.tuned for step in compiled.manifest.steps}
+    return {step.tuned for step in compiled.info.steps}
 
 
 def rig_finals(monkeypatch, answer):
@@ -73,7 +73,7 @@ def test_compile_uses_every_tuned_kernel(tune, monkeypatch, network, symbolic, s
     assert result.tuned_ms < result.untuned_ms
     compiled = tw.compile(model, database=tune.database)
     assert tuned_flags(compiled) == {True}
-    assert compiled.code != tw.compile(model).code
+    assert compiled.info.code != tw.compile(model).info.code
     for leading in sizes:
         assert_runs_like_the_reference(compiled, model, resized(feeds, *leading))
 
@@ -107,7 +107,7 @@ def test_schedules_that_go_wrong_in_the_model_are_not_used(tune, monkeypatch, an
     rig_finals(monkeypatch, answer)
     model, _ = dense(37)
     assert problem in str(tune(model))
-    assert tw.compile(model, database=tune.database).code == tw.compile(model).code
+    assert tw.compile(model, database=tune.database).info.code == tw.compile(model).info.code
 
 
 @pytest.mark.parametrize(("offset", "problems"), [(3, 0), (9, 1)])
@@ -119,7 +119,7 @@ def test_a_model_that_refuses_made_up_inputs_keeps_its_tuning(tune, offset, prob
     result = tune(model)
     assert sum("made-up inputs" in line for line in result.problems) == problems
     compiled = tw.compile(model, database=tune.database)
-    assert any(step.tuned for step in compiled.manifest.steps)
+    assert any(step.tuned for step in compiled.info.steps)
     assert_runs_like_the_reference(compiled, model, net.feeds)
 
 

@@ -60,11 +60,10 @@ def test_damage_is_refused_or_harmless(compiled, saved):
     for place in [*range(0, len(whole), 401), *range(len(whole) - 200, len(whole))]:
         saved.write_bytes(whole[:place] + bytes([whole[place] ^ 8]) + whole[place + 1 :])
         try:
-            loaded = tw.load(saved)
+            loaded = result(tw.load(saved), X)
         except ModelError:
             continue
-        assert (loaded.manifest, loaded.code) == (compiled.manifest, compiled.code)
-        assert loaded.weights.tobytes() == compiled.weights.tobytes()
+        np.testing.assert_array_equal(loaded, result(compiled, X))
 
 
 def test_a_newer_format_is_refused(saved):

@@ -17,9 +17,9 @@ MIN_RUNS = 5
 
 
 def made_up_inputs(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
-    parameters = model.manifest.inputs
+    parameters = model.info.inputs
     sizes = bind_shapes(parameters, shapes)
-    if unknown := [name for name in model.manifest.sizes if name not in sizes]:
+    if unknown := [name for name in model.info.sizes if name not in sizes]:
         raise ArgumentError(f"the sizes {unknown} are symbolic: give --shape or --inputs")
     rng = np.random.default_rng(0)
     return {p.name: sample_array(rng, concrete(p.shape, sizes), p.dtype) for p in parameters}
@@ -56,10 +56,11 @@ def _profile(model: Model, inputs: Mapping[str, Array], seconds: float) -> dict[
     from tilewright.driver.ceilings import peak_flops, read_bandwidth
 
     times = np.median(_repeat(lambda: model.profile(inputs), seconds), axis=0).tolist()
-    peak, bandwidth = peak_flops(model.threads), read_bandwidth(model.threads, model.weights.nbytes)
+    peak = peak_flops(model.threads)
+    bandwidth = read_bandwidth(model.threads, model.module.weight_bytes(model.name))
     calls = defaultdict(list)
     for step, time_taken, (flops, size) in zip(
-        model.manifest.steps, times, model.work(inputs), strict=True
+        model.info.steps, times, model.work(inputs), strict=True
     ):
         calls[step.kernel].append((step, time_taken, flops, size))
     kernels = []

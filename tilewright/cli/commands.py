@@ -168,7 +168,7 @@ def _open(
 
 def _save(model: Model, path: Path) -> tuple[dict[str, Any], str]:
     model.save(path)
-    counts = Counter({step.kernel: step.tuned for step in model.manifest.steps}.values())
+    counts = Counter({step.kernel: step.tuned for step in model.info.steps}.values())
     facts = {"module": str(path), "tuned_kernels": counts[True], "default_kernels": counts[False]}
     return (
         facts,

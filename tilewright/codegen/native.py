@@ -3,7 +3,7 @@
 import llvmlite.binding as llvm
 
 from tilewright.errors import ProgramError
-from tilewright.runtime.jit import target_machine
+from tilewright.runtime.machine import elf_triple, target_machine
 from tilewright.target import Target
 
 
@@ -27,7 +27,7 @@ class NativeCode:
         try:
             # A context of its own, since a shared one keeps every constant that it has seen.
             module = llvm.parse_assembly(self._ir, llvm.create_context())
-            module.data_layout = str(machine.target_data)
+            module.triple, module.data_layout = elf_triple(self._target), str(machine.target_data)
             module.verify()
         except RuntimeError as error:
             raise ProgramError(f"LLVM refused the program: {error}") from error

@@ -7,6 +7,7 @@ from functools import cached_property
 from tilewright.build import named_shape
 from tilewright.codegen import NativeCode, emit_module
 from tilewright.driver.host import RunWriter, derived_sizes, plan_function, work_function
+from tilewright.driver.stored_ir import StoredKernel, encode_ir
 from tilewright.driver.weights import Weights
 from tilewright.driver.workload import (
     Shapes,
@@ -19,8 +20,13 @@ from tilewright.driver.workload import (
 from tilewright.graph import Step, plan_memory
 from tilewright.lower import lower_func
 from tilewright.runtime.abi import Parameter
-from tilewright.runtime.model import PLAN, RUN, WORK, Model
-from tilewright.runtime.module_file import FORMAT, Manifest, StepInfo
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.call import PLAN, RUN, WORK
+from tilewright.runtime.machine import support_object
+from tilewright.runtime.manifest import FORMAT, MAIN, FunctionInfo, Manifest, StepInfo
+from tilewright.runtime.model import Model
+from tilewright.runtime.module import Module
+from tilewright.runtime.module_file import add_piece
 from tilewright.runtime.threads import thread_count
 from tilewright.target import Target, resolve
 from tilewright.tir import PrimFunc
@@ -41,7 +47,7 @@ def compile(
     A kernel with no record there gets its default schedule. Sizes that `shapes` does not fix stay
     symbolic: the result serves them all.
     """
-    return prepare(model, shapes, database, threads, target).model(threads)
+    return assemble({MAIN: prepare(model, shapes, database, threads, target)}, threads, True)
 
 
 def prepare(
@@ -85,10 +91,12 @@ class Compilation:
         return NativeCode(emit_module(functions, self._target, [PLAN, WORK, RUN]), self._target)
 
     def model(self, threads: int | None = None) -> Model:
-        code = self.native.object_file()
-        return Model(self._manifest(threads), code, self._weights.pack())
+        """A module of this function alone, without its IR."""
+        return assemble({MAIN: self}, threads, keep_ir=False)
 
-    def _manifest(self, threads: int | None) -> Manifest:
+    def function(self, pieces: dict[str, Array], keep_ir: bool) -> FunctionInfo:
+        """This function's entry in a manifest. What it names is added to `pieces`."""
+        code = add_piece(pieces, "code", self.native.object_file())
         program = self.workload.program
         derived = {extent: f"({extent})#{i}" for i, extent in enumerate(derived_sizes(program))}
         names = size_names(program) | derived
@@ -96,18 +104,34 @@ class Compilation:
             Parameter(name, x.dtype, named_shape(x.shape, names), written=True)
             for name, x in program.outputs
         )
-        return Manifest(
-            format=FORMAT,
-            target=self._target,
-            threads=threads,
+        return FunctionInfo(
             inputs=input_parameters(program),
             outputs=outputs,
             sizes=tuple(size_names(program).values()),
             derived_sizes=tuple(derived.values()),
             steps=tuple(map(self._step_info, program.steps)),
+            code=code,
+            constants=self._weights.pack(pieces),
+            ir=add_piece(pieces, "ir", self._ir()) if keep_ir else None,
         )
 
     def _step_info(self, step: Step) -> StepInfo:
         task = self.workload.task_of[step]
         chosen = self.selections[task]
         return StepInfo(task.name, chosen.kernel.variant, chosen.tuned, tuple(step.sources))
+
+    def _ir(self) -> bytes:
+        kernels = {
+            task.name: StoredKernel(chosen.kernel.func, chosen.schedule.trace)
+            for task, chosen in self.selections.items()
+        }
+        return encode_ir(self.workload.graph, kernels)
+
+
+def assemble(functions: Mapping[str, Compilation], threads: int | None, keep_ir: bool) -> Model:
+    """One module, in which equal constants are held once."""
+    pieces: dict[str, Array] = {}
+    infos = {name: each.function(pieces, keep_ir) for name, each in functions.items()}
+    (target,) = {each.workload.context.target for each in functions.values()}
+    support = add_piece(pieces, "code", support_object(target))
+    return Model(Module(Manifest(FORMAT, target, threads, support, infos), pieces))

@@ -49,7 +49,6 @@ class Verdict:
 class _Build:
     lineup: dict[Task, Record | None]  # None stands for the default
     parts: ModelParts
-    weights: Upload
 
 
 class Finals:
@@ -62,9 +61,10 @@ class Finals:
             (task, None): default_selection(task) for task in workload.tasks
         }
         self._lowered: dict[Selection, PrimFunc] = {}
+        self._uploads: dict[str, Upload] = {}
         self._builds = [self._build(dict.fromkeys(workload.tasks))]
         self.build_seconds = time.monotonic() - started
-        self.weight_bytes = len(self._builds[0].weights.data)
+        self.weight_bytes = sum(len(upload.data) for upload in self._uploads.values())
 
     def run(
         self, tasks: Sequence[TaskProgress], database: Database, challengers: int, deadline: float
@@ -137,8 +137,12 @@ class Finals:
         compilation = Compilation(self._workload, selections)
         compilation.lowered = {task.name: self._lowered[selections[task]] for task in selections}
         model = compilation.model()
-        self._device.send(weights := self._device.offer(model.weights))  # as part of its time
-        return _Build(lineup, ModelParts(model.manifest, model.code, weights.stored), weights)
+        for key, piece in model.module.pieces.items():
+            if key not in self._uploads:  # builds share most of their weights
+                self._uploads[key] = self._device.offer(piece)
+                self._device.send(self._uploads[key])  # as part of its time
+        pieces = {key: self._uploads[key].stored for key in model.module.pieces}
+        return _Build(lineup, ModelParts(model.manifest, pieces))
 
     def _crown_default(self, progress: TaskProgress, holder: Selection, database: Database) -> None:
         """Put the default ahead of `holder`, even if this run never measured it alone."""

@@ -1,4 +1,4 @@
-"""A whole model's entry points, `plan`, `work` and `run`, as `runtime/model.py` calls them."""
+"""A whole model's entry points, `plan`, `work` and `run`, as `runtime/call.py` calls them."""
 
 import itertools
 import time
@@ -8,7 +8,7 @@ from tilewright.driver.waves import PARTS_PER_THREAD, in_parts
 from tilewright.driver.weights import Weights
 from tilewright.driver.workload import Workload
 from tilewright.graph import MemoryPlan, Program, Step, Variant
-from tilewright.runtime.model import RUN
+from tilewright.runtime.call import RUN
 from tilewright.tir import (
     Address,
     Buffer,
@@ -98,10 +98,7 @@ class RunWriter:
         program = workload.program
         arrays = [*program.inputs, *(value for _, value in program.outputs)]
         self._own = {value: Buffer(value.name, [0], "uint8") for value in arrays}
-        self._constants, self._arena = (
-            Buffer("weights", [0], "uint8"),
-            Buffer("arena", [0], "uint8"),
-        )
+        self._arena = Buffer("arena", [0], "uint8")
         self._clock = Buffer("clock", [len(program.steps) + 1, 2], "int64")
         self._profiling = Var("profiling")
         self._ticks = itertools.count()
@@ -135,7 +132,7 @@ class RunWriter:
                     )
                 ]
             body += timed
-        buffers: list[Buffer | Var] = [self._constants, self._arena, self._clock]
+        buffers: list[Buffer | Var] = [self._weights.table, self._arena, self._clock]
         params = (*self._own.values(), *program.sizes, *buffers, self._profiling)
         return called | {RUN: PrimFunc(params, seq(body))}
 
@@ -162,8 +159,8 @@ class RunWriter:
                 arguments.append(Address(self._own[value], [ZERO]))
             elif value.is_constant:
                 layouts = sch.parameter_layouts.get(place, ())
-                offset = self._weights.place(value, param, sch.func.buffers[place], layouts)
-                arguments.append(Address(self._constants, [Const(offset)], writable=False))
+                packed = sch.func.buffers[place]
+                arguments.append(self._weights.address(value, param, packed, layouts))
             else:
                 arguments.append(Address(self._arena, [self._memory.offsets[value]]))
         sizes = (variant.size_values[size] for size in variant.func.sizes)

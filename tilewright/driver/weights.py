@@ -1,4 +1,4 @@
-"""Laying a model's constants out in one block of memory."""
+"""Packing constants as their kernels want them."""
 
 import json
 from collections.abc import Sequence
@@ -8,37 +8,53 @@ import numpy as np
 from tilewright.graph import Value
 from tilewright.runtime.abi import ALIGNMENT
 from tilewright.runtime.arrays import Array, on_huge_pages
-from tilewright.tir import Buffer
+from tilewright.runtime.manifest import Constant
+from tilewright.runtime.module_file import piece_key
+from tilewright.tir import Buffer, Const, Expr, Load, dtypes
 from tilewright.tir.index_map import IndexMap
 from tilewright.tuner.stages import Context
 from tilewright.tuner.task import packed
 
 
 class Weights:
-    """Constants in the order of their use, each once for every layout that a kernel wants."""
+    """A function's constants in the order of their use, each once for every layout that is wanted.
+
+    The code finds them through a `table` of addresses, so that functions can share them.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._offsets: dict[tuple[Value, str], int] = {}
-        self._entries: list[tuple[Value, tuple[int, ...], Sequence[IndexMap], int]] = []
-        self.size = 0
+        self._places: dict[tuple[Value, str], int] = {}
+        self._entries: list[tuple[Value, tuple[int, ...], Sequence[IndexMap]]] = []
+        self._bytes = 0
+        self.table = Buffer("weights", [0], dtypes.HANDLE)
 
-    def place(
+    def address(
         self, value: Value, before: Buffer, after: Buffer, layouts: Sequence[IndexMap]
-    ) -> int:
-        """The offset of `value`, which `layouts` take from the shape of `before` to `after`."""
+    ) -> Expr:
+        """The address of `value`, which `layouts` take from the shape of `before` to `after`."""
         shape = tuple(map(self._context.typical, before.shape))
         key = value, json.dumps([(shape, layout.as_json()) for layout in layouts])
-        if key not in self._offsets:
-            self._offsets[key] = self.size
-            self._entries.append((value, shape, layouts, self.size))
-            self.size += -(-self._context.bytes_of(after) // ALIGNMENT) * ALIGNMENT
-        return self._offsets[key]
+        if key not in self._places:
+            self._places[key] = len(self._entries)
+            self._entries.append((value, shape, layouts))
+            self._bytes += self._context.bytes_of(after) + ALIGNMENT
+        return Load(self.table, [Const(self._places[key])])
 
-    def pack(self) -> Array:
-        block = on_huge_pages(self.size)
-        block[:] = 0  # between the arrays too, so that equal models give equal files
-        for value, shape, layouts, offset in self._entries:
+    def pack(self, pieces: dict[str, Array]) -> tuple[Constant, ...]:
+        """Add the constants that `pieces` lacks, one at a time, and say what the table holds."""
+        free, constants = on_huge_pages(self._bytes), []
+        for value, shape, layouts in self._entries:
             array = packed(value.array.reshape(shape), layouts) if layouts else value.array
-            np.ndarray(array.shape, array.dtype, block, offset)[...] = array
-        return block
+            piece = write_cells(array, free)
+            if pieces.setdefault(key := piece_key("weights", piece), piece) is piece:
+                free = free[len(piece) + -len(piece) % ALIGNMENT :]
+            constants.append(Constant(key, value.dtype))
+        return tuple(constants)
+
+
+def write_cells(array: Array, room: Array) -> Array:
+    """The start of `room`, filled with the cells of `array` in little-endian order."""
+    width = array.dtype.itemsize
+    np.ndarray(array.shape, f"<u{width}", room)[...] = array.view(f"u{width}")
+    return room[: array.nbytes]

@@ -13,8 +13,9 @@ from tilewright.rpc import messages
 from tilewright.rpc.messages import Output, ProfileModels, Reply, Request, RunKernel, Stored
 from tilewright.runtime.arrays import Array, agree, aligned_empty, numpy_dtype, on_huge_pages
 from tilewright.runtime.function import Function
-from tilewright.runtime.jit import Library
+from tilewright.runtime.loader import Library
 from tilewright.runtime.model import Model
+from tilewright.runtime.module import Module
 from tilewright.runtime.threads import thread_count
 from tilewright.target import host
 
@@ -65,7 +66,7 @@ class Runner:
         return array
 
     def _run_kernel(self, job: RunKernel) -> Reply:
-        library = Library(job.code, job.target, [job.signature.name])
+        library = Library(job.code, job.target)
         function = Function(library, job.signature, job.threads)
         described = list(zip(job.arguments, job.signature.parameters, strict=True))
         arguments = list(map(self._argument, job.arguments))
@@ -102,12 +103,13 @@ class Runner:
                 self._filler_position = start + (weights.size // 1024 + 1) * 1024
         return result
 
+    def _module(self, parts: messages.ModelParts) -> Module:
+        return Module(parts.manifest, {key: self._array(x) for key, x in parts.pieces.items()})
+
     def _profile(self, job: ProfileModels) -> Reply:
         deadline = time.perf_counter() + job.seconds
         inputs = {name: self._array(stored) for name, stored in job.inputs.items()}
-        models = [
-            Model(m.manifest, m.code, self._array(m.weights), job.threads) for m in job.models
-        ]
+        models = [Model(self._module(parts), job.threads) for parts in job.models]
         reference = models[0].run(inputs).values()
         right = models[:1]
         right += [m for m in models[1:] if all(map(agree, m.run(inputs).values(), reference))]
@@ -122,7 +124,8 @@ class Runner:
 
 def _stored_arrays(job: RunKernel | ProfileModels) -> Iterator[Stored]:
     if isinstance(job, ProfileModels):
-        yield from (*job.inputs.values(), *(model.weights for model in job.models))
+        yield from job.inputs.values()
+        yield from (piece for model in job.models for piece in model.pieces.values())
         return
     for argument in job.arguments:
         parts = (

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 
 from tilewright.runtime.abi import Signature
-from tilewright.runtime.module_file import Manifest
+from tilewright.runtime.manifest import Manifest
 from tilewright.target import Target
 
 PATH = "/v1/job"
@@ -51,8 +51,7 @@ class RunKernel(_Message, frozen=True):
 
 class ModelParts(_Message, frozen=True):
     manifest: Manifest
-    code: bytes
-    weights: Stored
+    pieces: dict[str, Stored]
 
 
 class ProfileModels(_Message, frozen=True):

@@ -9,7 +9,8 @@ import msgspec
 
 ALIGNMENT = 64  # of every buffer that we allocate
 
-# The two functions that generated code calls in `support.ll`.
+# The functions of `support.ll`.
+RESET = "tilewright_reset"
 PARALLEL_FOR = "tilewright_parallel_for"
 RESERVE = "tilewright_reserve"
 

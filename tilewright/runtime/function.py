@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.errors import ArgumentError
 from tilewright.runtime.abi import Parameter, Signature
 from tilewright.runtime.arrays import Array, address, as_array, bind_shape, dense, numpy_dtype
-from tilewright.runtime.jit import Library
+from tilewright.runtime.loader import Library
 
 
 @dataclass(frozen=True)

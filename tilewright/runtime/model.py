@@ -1,151 +1,166 @@
-"""Running a compiled model."""
+"""A compiled model as its user sees it: an instance of a module."""
 
-import ctypes
 import os
-import struct
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-
-import numpy as np
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tilewright.errors import ArgumentError
-from tilewright.runtime.arrays import (
-    Array,
-    address,
-    allocator,
-    as_array,
-    bind_shapes,
-    concrete,
-    dense,
-    numpy_dtype,
-    on_huge_pages,
-)
-from tilewright.runtime.jit import Entry, Library
-from tilewright.runtime.module_file import Manifest, read_module, write_module
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.call import Caller, Inputs
+from tilewright.runtime.manifest import MAIN, FunctionInfo, Manifest
+from tilewright.runtime.module import Module
+from tilewright.runtime.module_file import FilePath, ModuleFile, write_module
+from tilewright.runtime.outputs import GivenOutputs
+from tilewright.runtime.state import State
 from tilewright.runtime.threads import thread_count
 
-# The entry points of a model's code, and their slots.
-PLAN = "plan"  # results, sizes...: checks the sizes, then gives the arena's bytes and derived sizes
-WORK = "work"  # results, sizes...: gives each step's floating-point operations and bytes
-RUN = "run"  # inputs..., outputs..., sizes..., weights, arena, clock, profiling
-Shape = tuple[int, ...]
-
-
-@dataclass(slots=True)
-class _Plan:
-    """What follows from the inputs' shapes."""
-
-    sizes: list[int]
-    outputs: list[tuple[str, Callable[[], Array]]]
-    arena_bytes: int
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
 
 
 class Model:
-    """A compiled model. It may be run from several threads at once."""
+    """A module with state of its own. It may be run from several threads at once.
 
-    def __init__(
-        self, manifest: Manifest, code: bytes, weights: Array, threads: int | None = None
-    ) -> None:
-        self.manifest, self.code, self.weights = manifest, code, weights
-        self.threads = thread_count(manifest.threads if threads is None else threads)
-        self._names = dict.fromkeys(parameter.name for parameter in manifest.inputs).keys()
-        self._dtypes = [(p.name, numpy_dtype(p.dtype)) for p in manifest.inputs]
-        slots = len(manifest.inputs) + len(manifest.outputs) + len(manifest.sizes) + 4
-        self._pack_slots = struct.Struct(f"{slots}q").pack
-        self._weights_address = address(weights)
-        self._arenas: list[Array] = []  # that no call is using
-        self._plan = lru_cache(maxsize=1024)(self._make_plan)
+    `run` calls the function `main`, or the only one, and `model[name].run` calls another.
+    """
+
+    def __init__(self, module: Module, threads: int | None = None) -> None:
+        self.module, self.state = module, State(module)
+        self.threads = thread_count(module.manifest.threads if threads is None else threads)
+        self._chosen: str | None = None
+        self._executors: dict[int, Executor] = {}  # by process, since a fork leaves threads behind
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.module.manifest
+
+    @property
+    def functions(self) -> list[str]:
+        return list(self.manifest.functions)
+
+    @property
+    def name(self) -> str:
+        """The name of the function that `run` calls."""
+        if self._chosen is not None:
+            return self._chosen
+        if MAIN in self.manifest.functions:
+            return MAIN
+        if len(self.manifest.functions) == 1:
+            return self.functions[0]
+        raise ArgumentError(f"choose one of the functions {self.functions}, as in model[name].run")
+
+    @property
+    def info(self) -> FunctionInfo:
+        """The signature and the steps of the function that `run` calls."""
+        return self.manifest.functions[self.name]
+
+    def __getitem__(self, name: str) -> "Model":
+        """This instance, with its state, as seen from one of its functions."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _chosen=self._known(name))
+        vars(view).pop("_caller", None)
+        return view
+
+    def instance(self) -> "Model":
+        """A model that shares this one's code and weights, and has fresh state."""
+        fresh = Model(self.module, self.threads)
+        fresh._chosen = self._chosen
+        return fresh
+
+    def run(self, inputs: Inputs, outputs: Mapping[str, object] | None = None) -> dict[str, Array]:
+        """The outputs by name, in the graph's order: new arrays, or those given in `outputs`."""
+        caller = self._caller
+        info = caller.info
+        if outputs is None and not (info.loads or info.stores):
+            return caller.call(inputs, self.threads)
+        given = GivenOutputs({} if outputs is None else outputs, info.outputs, inputs)
+        if not (info.loads or info.stores):
+            given.fill(results := caller.call(inputs, self.threads, given.place))
+            return results
+        with self.state.lock:
+            feeds, place = self.state.feeds(info, inputs), self.state.placement(info, given.place)
+            given.fill(results := caller.call(feeds, self.threads, place))
+            self.state.commit(info, results)
+        return results
+
+    def run_async(
+        self, inputs: Inputs, outputs: Mapping[str, object] | None = None
+    ) -> "Future[dict[str, Array]]":
+        """`run` on another thread. Calls to a model with state happen in the order they came."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        if (process := os.getpid()) not in self._executors:
+            workers = 1 if self.manifest.globals else max(thread_count() // self.threads, 1)
+            self._executors.setdefault(process, ThreadPoolExecutor(workers, "tilewright"))
+        # The caller may fill the same dicts again for the next call.
+        inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+        outputs = dict(outputs) if isinstance(outputs, Mapping) else outputs
+        return self._executors[process].submit(self.run, inputs, outputs)
+
+    def profile(self, inputs: Inputs) -> list[float]:
+        """Run once, and give the seconds that each of `info.steps` took. The state stays."""
+        with self.state.lock:
+            feeds, place = (
+                self.state.feeds(self.info, inputs),
+                self.state.placement(self.info, None),
+            )
+            return self._caller.profile(feeds, self.threads, place)
+
+    def work(self, inputs: Inputs) -> list[tuple[int, int]]:
+        """For each step, the floating-point operations and the bytes that it must touch."""
+        with self.state.lock:
+            return self._caller.work(self.state.feeds(self.info, inputs))
+
+    @property
+    def materialized(self) -> list[str]:
+        """The functions whose code and weights have been checked, and are in memory."""
+        return [name for name in self.manifest.functions if name in self.module.callers]
+
+    def materialize(self, *names: str) -> None:
+        """Do now what the first calls of these functions would. With no names, of all."""
+        for name in names or self.functions:
+            self.module.materialize(self._known(name))
+
+    def ir(self) -> bytes:
+        """The stored IR and traces of the function that `run` calls. `tw.stored_ir` reads them."""
+        if self.info.ir is None:
+            raise ArgumentError(f"the IR of {self.name} was stripped from this module")
+        return self.module.pieces[self.info.ir].tobytes()
+
+    def save(self, path: FilePath, strip: bool = False) -> None:
+        """Write the module file, without the IR and traces if `strip`. State is not saved."""
+        write_module(path, self.manifest.stripped() if strip else self.manifest, self.module.pieces)
+
+    def extract(self, name: str, path: FilePath, strip: bool = False) -> None:
+        """Write a module file of one function and what it reaches."""
+        manifest = self.manifest.only([self._known(name)])
+        Model(Module(manifest, self.module.pieces)).save(path, strip)
 
     @cached_property
-    def _entries(self) -> dict[str, Entry]:
-        library = Library(self.code, self.manifest.target, [PLAN, WORK, RUN])
-        return {name: library.entry(name) for name in (PLAN, WORK, RUN)}
+    def _caller(self) -> Caller:
+        return self.module.materialize(self.name)
 
-    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
-        """The outputs by name, in the graph's order, as new arrays."""
-        return self._call(inputs, 0)
-
-    def profile(self, inputs: Mapping[str, object]) -> list[float]:
-        """Run once, and give the seconds that each of `manifest.steps` took."""
-        clock = np.zeros((len(self.manifest.steps) + 1, 2), np.int64)  # seconds, nanoseconds
-        self._call(inputs, address(clock))
-        return (np.diff(clock, axis=0) @ [1, 1e-9]).tolist()  # type: ignore[no-any-return]
-
-    def work(self, inputs: Mapping[str, object]) -> list[tuple[int, int]]:
-        """For each step, the floating-point operations and the bytes that it must touch."""
-        sizes = self._prepare(inputs)[0].sizes
-        numbers = self._evaluate(WORK, sizes, 2 * len(self.manifest.steps))
-        return list(zip(numbers[::2], numbers[1::2], strict=True))
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        write_module(path, self.manifest, self.code, self.weights)
-
-    def _call(self, inputs: Mapping[str, object], clock: int) -> dict[str, Array]:
-        plan, arrays = self._prepare(inputs)
-        outputs = {}
-        for name, allocate in plan.outputs:
-            outputs[name] = output = allocate()
-            arrays.append(output)
-        try:
-            arena = self._arenas.pop()
-        except IndexError:
-            arena = on_huge_pages(plan.arena_bytes)
-        if len(arena) < plan.arena_bytes:
-            arena = on_huge_pages(plan.arena_bytes)
-        slots = self._pack_slots(
-            *map(address, arrays),
-            *plan.sizes,
-            self._weights_address,
-            address(arena),
-            clock,
-            clock != 0,
-        )
-        try:
-            self._entries[RUN](self.threads, slots)
-        finally:
-            self._arenas.append(arena)
-        return outputs
-
-    def _prepare(self, inputs: Mapping[str, object]) -> tuple[_Plan, list[Array]]:
-        """The plan for these inputs, and the inputs as generated code can read them."""
-        try:
-            matches = inputs.keys() == self._names
-        except AttributeError:
-            raise ArgumentError("inputs must be a dict of arrays by name") from None
-        if not matches:
-            problems = [f"{name!r} is not an input" for name in inputs if name not in self._names]
-            problems += [f"{name!r} is missing" for name in self._names if name not in inputs]
-            raise ArgumentError(f"{'; '.join(problems)}. The inputs are {list(self._names)}")
-        arrays, shapes = [], []
-        for name, dtype in self._dtypes:
-            array = inputs[name]
-            if not (type(array) is np.ndarray and array.dtype is dtype and array.flags.carray):
-                array = dense(as_array(array, name, dtype))
-            arrays.append(array)
-            shapes.append(array.shape)
-        return self._plan(*shapes), arrays
-
-    def _evaluate(self, entry: str, sizes: list[int], count: int) -> list[int]:
-        results = (ctypes.c_int64 * count)()
-        self._entries[entry](
-            1, (ctypes.c_int64 * (1 + len(sizes)))(ctypes.addressof(results), *sizes)
-        )
-        return list(results)
-
-    def _make_plan(self, *shapes: Shape) -> _Plan:
-        manifest = self.manifest
-        known = bind_shapes(manifest.inputs, dict(zip(self._names, shapes, strict=True)))
-        sizes = [known[name] for name in manifest.sizes]
-        arena_bytes, *derived = self._evaluate(PLAN, sizes, 1 + len(manifest.derived_sizes))
-        known.update(zip(manifest.derived_sizes, derived, strict=True))
-        outputs = [
-            (p.name, allocator(concrete(p.shape, known), numpy_dtype(p.dtype)))
-            for p in manifest.outputs
-        ]
-        return _Plan(sizes, outputs, arena_bytes)
+    def _known(self, name: str) -> str:
+        if not isinstance(name, str) or name not in self.manifest.functions:
+            raise ArgumentError(
+                f"there is no function {name!r}. The functions are {self.functions}"
+            )
+        return name
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Open a module file. It holds native code, so trust it as you would a library."""
-    return Model(*read_module(path), threads)
+def load(
+    path: FilePath,
+    threads: int | None = None,
+    eager: Callable[[str, FunctionInfo], bool] | None = None,
+) -> Model:
+    """Open a module file. It holds native code, so trust it as you would a library.
+
+    A function is read when it is first used, or at once if `eager(name, info)` says so.
+    """
+    file = ModuleFile(path)
+    model = Model(Module(file.manifest, file), threads)
+    for name, info in file.manifest.functions.items():
+        if eager and eager(name, info):
+            model.materialize(name)
+    return model

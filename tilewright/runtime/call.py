@@ -1,0 +1,145 @@
+"""Calling one entry function of a module, as `driver/host.py` wrote it."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+
+from tilewright.errors import ArgumentError
+from tilewright.runtime.arrays import (
+    Array,
+    address,
+    allocator,
+    as_array,
+    bind_shapes,
+    concrete,
+    dense,
+    numpy_dtype,
+    on_huge_pages,
+)
+from tilewright.runtime.loader import Library
+from tilewright.runtime.manifest import FunctionInfo
+
+# The entry points of a function's code, and their slots.
+PLAN = "plan"  # results, sizes...: checks the sizes, then gives the arena's bytes and derived sizes
+WORK = "work"  # results, sizes...: gives each step's floating-point operations and bytes
+RUN = "run"  # inputs..., outputs..., sizes..., weights, arena, clock, profiling
+Shape: TypeAlias = tuple[int, ...]
+Inputs: TypeAlias = Mapping[str, object]
+# Given an output's name and shape, the dense array to write it to, or None for a new one.
+Placement: TypeAlias = Callable[[str, Shape], Array | None]
+
+
+@dataclass(slots=True)
+class _Plan:
+    """What follows from the inputs' shapes."""
+
+    sizes: list[int]
+    outputs: list[tuple[str, Shape, Callable[[], Array]]]
+    arena_bytes: int
+
+
+def check_names(inputs: Inputs, names: Sequence[str]) -> None:
+    if not hasattr(inputs, "keys"):
+        raise ArgumentError("inputs must be a dict of arrays by name")
+    problems = [f"{name!r} is not an input" for name in inputs if name not in names]
+    problems += [f"{name!r} is missing" for name in names if name not in inputs]
+    if problems:
+        raise ArgumentError(f"{'; '.join(problems)}. The inputs are {list(names)}")
+
+
+class Caller:
+    """A function in memory. It keeps no state: loads are inputs here, and stores are outputs."""
+
+    def __init__(self, info: FunctionInfo, library: Library, constants: Sequence[Array]) -> None:
+        self.info, self._constants = info, constants
+        self._entries = {name: library.entry(name) for name in (PLAN, WORK, RUN)}
+        self._names = dict.fromkeys(parameter.name for parameter in info.parameters).keys()
+        self._dtypes = [(p.name, numpy_dtype(p.dtype)) for p in info.parameters]
+        slots = len(info.parameters) + len(info.results) + len(info.sizes) + 4
+        self._pack_slots = struct.Struct(f"{slots}q").pack
+        self._weights = np.array([address(constant) for constant in constants], np.int64)
+        self._weights_address = address(self._weights)
+        self._arenas: list[Array] = []  # that no call is using
+        self._plan = lru_cache(maxsize=1024)(self._make_plan)
+
+    def call(
+        self, inputs: Inputs, threads: int, place: Placement | None = None, clock: int = 0
+    ) -> dict[str, Array]:
+        """The outputs by name. With a `clock`, the time after each step is written there."""
+        plan, arrays = self._prepare(inputs)
+        outputs = {}
+        for name, shape, allocate in plan.outputs:
+            if place is None or (output := place(name, shape)) is None:
+                output = allocate()
+            outputs[name] = output
+            arrays.append(output)
+        try:
+            arena = self._arenas.pop()
+        except IndexError:
+            arena = on_huge_pages(plan.arena_bytes)
+        if len(arena) < plan.arena_bytes:  # with room to spare, since sizes may creep up
+            arena = on_huge_pages(max(plan.arena_bytes, len(arena) * 3 // 2))
+        slots = self._pack_slots(
+            *map(address, arrays),
+            *plan.sizes,
+            self._weights_address,
+            address(arena),
+            clock,
+            clock != 0,
+        )
+        try:
+            self._entries[RUN](threads, slots)
+        finally:
+            self._arenas.append(arena)
+        return outputs
+
+    def profile(self, inputs: Inputs, threads: int, place: Placement | None = None) -> list[float]:
+        clock = np.zeros((len(self.info.steps) + 1, 2), np.int64)  # seconds, nanoseconds
+        self.call(inputs, threads, place, address(clock))
+        return (np.diff(clock, axis=0) @ [1, 1e-9]).tolist()  # type: ignore[no-any-return]
+
+    def work(self, inputs: Inputs) -> list[tuple[int, int]]:
+        sizes = self._prepare(inputs)[0].sizes
+        numbers = self._evaluate(WORK, sizes, 2 * len(self.info.steps))
+        return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+    def _prepare(self, inputs: Inputs) -> tuple[_Plan, list[Array]]:
+        """The plan for these inputs, and the inputs as generated code can read them."""
+        try:
+            matches = inputs.keys() == self._names
+        except AttributeError:
+            matches = False
+        if not matches:
+            check_names(inputs, list(self._names))
+        arrays, shapes = [], []
+        for name, dtype in self._dtypes:
+            array = inputs[name]
+            if not (type(array) is np.ndarray and array.dtype is dtype and array.flags.carray):
+                array = dense(as_array(array, name, dtype))
+            arrays.append(array)
+            shapes.append(array.shape)
+        return self._plan(*shapes), arrays
+
+    def _evaluate(self, entry: str, sizes: list[int], count: int) -> list[int]:
+        results = (ctypes.c_int64 * count)()
+        self._entries[entry](
+            1, (ctypes.c_int64 * (1 + len(sizes)))(ctypes.addressof(results), *sizes)
+        )
+        return list(results)
+
+    def _make_plan(self, *shapes: Shape) -> _Plan:
+        info = self.info
+        known = bind_shapes(info.parameters, dict(zip(self._names, shapes, strict=True)))
+        sizes = [known[name] for name in info.sizes]
+        arena_bytes, *derived = self._evaluate(PLAN, sizes, 1 + len(info.derived_sizes))
+        known.update(zip(info.derived_sizes, derived, strict=True))
+        outputs = []
+        for result in info.results:
+            shape = concrete(result.shape, known)
+            outputs.append((result.name, shape, allocator(shape, numpy_dtype(result.dtype))))
+        return _Plan(sizes, outputs, arena_bytes)

@@ -1,0 +1,63 @@
+"""LLVM's back end for a target. Running a saved module needs nothing of this."""
+
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+from string import Template
+
+import llvmlite.binding as llvm
+
+from tilewright.target import Target, host
+
+# How each architecture pauses in a busy wait, and how many pauses make about a millisecond.
+_BUSY_WAITS = {
+    "x86_64": ("call void @llvm.x86.sse2.pause()", 40_000),
+    "aarch64": ("call void @llvm.aarch64.isb(i32 15)", 60_000),
+}
+
+
+@cache
+def target_machine(target: Target) -> llvm.TargetMachine:
+    if target.architecture == host().architecture:  # the others' code then stays out of memory
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(elf_triple(target)).create_target_machine(
+        # Naming the CPU would imply features that a virtual machine may have turned off. But IBM's
+        # come only as whole generations.
+        cpu=target.cpu if target.architecture == "s390x" else "",
+        features=",".join(f"+{feature}" for feature in target.features),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+        abiname="lp64d" if target.architecture == "riscv64" else "",
+    )
+
+
+def elf_triple(target: Target) -> str:
+    """Objects are ELF on every system, since our own loader reads them."""
+    return target.triple if "linux" in target.triple else f"{target.triple}-elf"
+
+
+def assemble(ir: str, target: Target) -> bytes:
+    """The object file of LLVM IR that was written to need no optimizing."""
+    machine = target_machine(target)
+    module = llvm.parse_assembly(ir, llvm.create_context())
+    module.triple, module.data_layout = elf_triple(target), str(machine.target_data)
+    module.verify()
+    return bytes(machine.emit_object(module))
+
+
+@cache
+def support_object(target: Target) -> bytes:
+    """`support.ll`, the same for most CPUs of an architecture, so that modules share one pool."""
+    pause, spins = _BUSY_WAITS.get(target.architecture, ("", 200_000))
+    text = Template(files(__package__).joinpath("support.ll").read_text())
+    features = target.baseline.features
+    if target.architecture == "x86_64":
+        features += ("prfchw",)  # CPUs that are too old for it ignore it
+    elif "lse" in target.features:
+        features += ("lse",)
+    return assemble(text.substitute(pause=pause, spins=spins), replace(target, features=features))

@@ -1,0 +1,29 @@
+"""A module: the part of a compiled model that its instances share, and that never changes."""
+
+from tilewright.runtime.call import Caller
+from tilewright.runtime.loader import Library, check_runnable
+from tilewright.runtime.manifest import Manifest
+from tilewright.runtime.module_file import Pieces
+
+
+class Module:
+    """A manifest and the pieces that it names. Functions enter memory when they are first used."""
+
+    def __init__(self, manifest: Manifest, pieces: Pieces) -> None:
+        self.manifest, self.pieces = manifest, pieces
+        self.callers: dict[str, Caller] = {}
+
+    def weight_bytes(self, name: str) -> int:
+        keys = {constant.piece for constant in self.manifest.functions[name].constants}
+        return sum(len(self.pieces[key]) for key in keys)
+
+    def materialize(self, name: str) -> Caller:
+        # No lock, which a fork could leave held: threads that race do the work twice.
+        if name not in self.callers:
+            manifest, info = self.manifest, self.manifest.functions[name]
+            check_runnable(manifest.target)  # before gigabytes of weights are read
+            constants = [self.pieces[constant.piece] for constant in info.constants]
+            code, support = (self.pieces[key].tobytes() for key in (info.code, manifest.support))
+            caller = Caller(info, Library(code, manifest.target, support), constants)
+            self.callers.setdefault(name, caller)
+        return self.callers[name]
