@@ -321,17 +321,18 @@ def create_prim_func(tensors: Sequence[Tensor | Var]) -> PrimFunc:
 def _statements(tensor: Tensor, buffers: dict[Buffer, Buffer]) -> Stmt:
     if isinstance(tensor, Extern):
         return tensor.body_on(buffers)
-    return _loop_nest(tensor.stage, buffers[tensor], buffers) if tensor.stage else NOTHING
+    return loop_nest(tensor.stage, buffers[tensor], buffers) if tensor.stage else NOTHING
 
 
-def _loop_nest(stage: Stage, target: Buffer, buffers: dict[Buffer, Buffer]) -> Stmt:
+def loop_nest(stage: Stage, target: Buffer, buffers: Mapping[Buffer, Buffer]) -> Stmt:
+    """The block that computes a stage into `target`, reading `buffers` in place of tensors."""
     extents = {**dict(zip(stage.axes, target.shape, strict=True)), **stage.reduce_axes}
     inside = {axis: Var(f"v_{axis.name}") for axis in extents}
     loops = {axis: Var(axis.name) for axis in extents}
 
     def rename(expr: Expr) -> Expr:
         if isinstance(expr, Load):
-            return Load(buffers[expr.buffer], expr.indices)
+            return Load(buffers.get(expr.buffer, expr.buffer), expr.indices)
         return inside.get(expr, expr) if isinstance(expr, Var) else expr
 
     visit = expr_rewriter(rename)

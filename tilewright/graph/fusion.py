@@ -110,6 +110,7 @@ class _Fusion:
                 self.claim_epilogue(value)
         self.place_the_rest()
         self.stored -= {x for x in self.stored - self.outputs if self.feeds_pointwise(x)}
+        self.stored -= {x for x in self.stored - self.outputs if self.is_output_reshaped(x)}
         return [value for value in self.values if value.node and value in self.stored]
 
     def claim_epilogue(self, anchor: Value) -> None:
@@ -157,6 +158,14 @@ class _Fusion:
         pointwise = taps == {(1, 1, ZERO, ZERO)} and reader.attrs["groups"] == 1
         alone = reader.inputs[0] is value and reader.inputs[1].shape[-2] is not ONE
         return pointwise and alone and cell_total(value) >= LARGE_CELLS
+
+    def is_output_reshaped(self, value: Value) -> bool:
+        """Whether a procedure can write its result straight to an output of another shape."""
+        readers = self.users[value]
+        if value.kind is not Kind.PROCEDURE or len(readers) != 1:
+            return False
+        (last,) = readers
+        return last.op is movement.reshape and last in self.outputs and not self.users[last]
 
     @staticmethod
     def joins(

@@ -102,9 +102,11 @@ def _variant(
         if node.op is window.conv or (node.op in PRODUCTS and value.shape[-2] is not ONE):
             operands[1] = _contiguous(operands[1])  # many rows load it, a vector at a time
         tensors[value] = node.op(*operands, **node.attrs)
-    output, inputs = tensors[nodes[-1]], list(parameters.values())
-    if nodes[-1].kind is not Kind.PROCEDURE:  # which keeps its blocks and axes as it wrote them
-        output = inline(output)
+    inputs = list(parameters.values())
+    if nodes[0].kind is Kind.PROCEDURE:  # it keeps its blocks and axes, and only a reshape follows
+        output = tensors[nodes[0]]
+    else:
+        output = inline(tensors[nodes[-1]])
         output.name = "out"
         if not any(swap.op is winograd.winograd_conv for swap in swaps.values()):
             output, inputs = collapse(output, inputs)

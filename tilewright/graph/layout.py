@@ -6,11 +6,12 @@ through later operators, until it cancels against the one in front of the next.
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from tilewright.graph.ir import Graph, Value, apply, rewrite
 from tilewright.ops import movement
-from tilewright.ops.operator import Kind
-from tilewright.ops.sizes import Shape
+from tilewright.ops.operator import Kind, Operator
+from tilewright.ops.sizes import Shape, cell_count
 from tilewright.tir.expr import ONE
 
 
@@ -36,6 +37,13 @@ def reshaped(x: Value, shape: Shape) -> Value:
     if x.op is movement.reshape:
         x = x.inputs[0]
     return x if x.shape == shape else apply(movement.reshape, x, shape=shape)
+
+
+def along(op: Operator, x: Value, axis: int, **attrs: Any) -> Value:
+    """Apply an operator that works along the middle one of three axes to any axis of `x`."""
+    outer, inner = x.shape[:axis], x.shape[axis + 1 :]
+    lines = apply(op, reshaped(x, (cell_count(outer), x.shape[axis], cell_count(inner))), **attrs)
+    return reshaped(lines, (*outer, lines.shape[1], *inner))
 
 
 def _sink(value: Value, laid_out: set[Value]) -> Value | None:

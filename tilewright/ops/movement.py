@@ -180,13 +180,13 @@ def extend(x: Tensor, *, axis: int, before: Expr, after: Expr, mode: str) -> Ten
     return stage("pad", shape, lambda *at: x[replaced(at, axis, source(at[axis] - before))])
 
 
-def _checked(index: Expr, extent: Expr) -> Expr:
+def checked_index(index: Expr, extent: Expr, message: str = "gather index out of range") -> Expr:
     """An index that is data. It counts from the end if negative, and must be in range."""
     if not dtypes.is_integer(index.dtype):
         raise ModelError(f"indices must be integers, not {index.dtype}")
     index = as_index(index)
     valid = all_of([-extent <= index, index < extent])
-    return require(select(index < 0, index + extent, index), valid, "gather index out of range")
+    return require(select(index < 0, index + extent, index), valid, message)
 
 
 @operator(Kind.LOOKUP)
@@ -196,7 +196,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return stage(
         "gather",
         replaced(x.shape, axis, *indices.shape),
-        lambda *at: x[(*at[:axis], _checked(indices[at[axis:end]], x.shape[axis]), *at[end:])],
+        lambda *at: x[(*at[:axis], checked_index(indices[at[axis:end]], x.shape[axis]), *at[end:])],
     )
 
 
@@ -209,7 +209,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return stage(
         "gather",
         indices.shape,
-        lambda *at: x[replaced(at, axis, _checked(indices[at], x.shape[axis]))],
+        lambda *at: x[replaced(at, axis, checked_index(indices[at], x.shape[axis]))],
     )
 
 
@@ -224,7 +224,9 @@ def gather_nd(x: Tensor, indices: Tensor, *, shared: int) -> Tensor:
 
     def cell(*at: Expr) -> Expr:
         outer, inner = at[: len(leading)], at[len(leading) :]
-        place = [_checked(indices[(*outer, n)], x.shape[shared + n]) for n in range(depth.value)]
+        place = [
+            checked_index(indices[(*outer, n)], x.shape[shared + n]) for n in range(depth.value)
+        ]
         return x[(*at[:shared], *place, *inner)]
 
     return stage("gather", [*leading, *x.shape[shared + depth.value :]], cell)

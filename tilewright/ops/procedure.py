@@ -20,6 +20,7 @@ from tilewright.script.parser import expand
 from tilewright.te import Tensor
 from tilewright.tir.expr import Buffer, Expr, ExprLike, Var, as_index, cast
 from tilewright.tir.stmt import Allocate, Axis, AxisKind, Block, For, Stmt, Store, seq
+from tilewright.tir.visit import redirect
 
 Code: TypeAlias = "Stmt | MacroCall | Iterable[Code]"
 Script: TypeAlias = Any  # a macro's parameter, which only the script's parser ever evaluates
@@ -48,6 +49,17 @@ def allocating(buffers: Sequence[Buffer], code: Code) -> Stmt:
     for buffer in reversed(buffers):
         body = Allocate(buffer, body)
     return body
+
+
+def computing(tensors: Sequence[Tensor], code: Code) -> Stmt:
+    """`code`, after the stages that make `tensors`, which may read buffers that change."""
+    stages = [(tensor, tensor.stage) for tensor in te.in_order(tensors) if tensor.stage]
+    own: dict[Buffer, Buffer] = {x: Buffer(x.name, x.shape, x.dtype) for x, _ in stages}
+    rest = statements(code)
+    for tensor, buffer in own.items():
+        rest = redirect(rest, tensor, buffer)
+    nests = [te.loop_nest(stage, own[tensor], own) for tensor, stage in stages]
+    return allocating(list(own.values()), [nests, rest])
 
 
 def each(

@@ -8,7 +8,7 @@ from tilewright.ops.operator import Kind, Operator, operator, stage
 from tilewright.ops.sizes import cell_count, simplify, unflatten
 from tilewright.te import Tensor
 from tilewright.tir import dtypes
-from tilewright.tir.expr import ONE, TRUE, ZERO, Const, Expr, binary, select
+from tilewright.tir.expr import ONE, TRUE, ZERO, Const, Expr, binary
 from tilewright.tir.intrinsics import ceildiv
 
 LONG_SUM = 4096  # a float sum of more terms than this is added up in blocks
@@ -93,16 +93,3 @@ def softmax(x: Tensor, *, axes: tuple[int]) -> Tensor:
     scale = stage("reciprocal", total.shape, lambda *at: 1 / total[at])
     shares = stage("softmax", x.shape, lambda *at: terms[at] * scale[replaced(at, axis, ZERO)])
     return narrowed(shares, x.dtype)
-
-
-@operator(Kind.CONTRACTION)
-def cumsum(x: Tensor, *, axis: int, exclusive: bool, reverse: bool) -> Tensor:
-    """Running sums. Each is summed afresh, which suits the short axes of masks and positions."""
-    k = te.reduce_axis((0, x.shape[axis]), "k")
-
-    def cell(*at: Expr) -> te.Reduce:
-        lead = k - at[axis] if reverse else at[axis] - k
-        term = widened(x[replaced(at, axis, k)])
-        return te.sum(select(lead >= int(exclusive), term, Const(0, term.dtype)), k)
-
-    return narrowed(stage("cumsum", x.shape, cell), x.dtype)

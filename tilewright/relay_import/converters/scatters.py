@@ -1,0 +1,132 @@
+"""Scatters."""
+
+from collections.abc import Callable
+
+from tilewright.errors import ModelError
+from tilewright.graph.ir import Value, apply, constant
+from tilewright.graph.layout import reshaped
+from tilewright.ops import elementwise, movement, scatter
+from tilewright.ops.sizes import agree, cell_count, describe, expect, simplify
+from tilewright.relay_import.arithmetic import add, converted, divide, subtract
+from tilewright.relay_import.operands import axis_in, sizes_of
+from tilewright.relay_import.registry import converts
+from tilewright.tir import dtypes
+from tilewright.tir.expr import Const
+
+_OPERATORS = {"none": "", "add": "+", "mul": "*", "max": "max", "min": "min"}
+_ON_BOOLS = {"+": "or", "max": "or", "*": "and", "min": "and"}
+
+
+def _filled(like: Value, number: int, dtype: str) -> Value:
+    return apply(movement.expand, constant(number, dtype), shape=like.shape)
+
+
+def _reduced(
+    put: Callable[[Value, Value, str], Value],
+    take: Callable[[Value], Value],
+    data: Value,
+    updates: Value,
+    reduction: str,
+) -> Value:
+    """`put(data, updates, op)` scatters, and `take(data)` gathers from the same places."""
+    if reduction in _OPERATORS:
+        op = _OPERATORS[reduction]
+        return put(data, updates, _ON_BOOLS.get(op, op) if data.dtype == dtypes.BOOL else op)
+    if reduction != "mean" or data.dtype == dtypes.BOOL:
+        raise ModelError(f"there is no reduction {reduction!r} of {data.dtype}")
+    # Each term is divided before the sum, which therefore cannot overflow.
+    wide = (
+        "float64"
+        if dtypes.is_float(data.dtype)
+        else "uint64"
+        if data.dtype == "uint64"
+        else "int64"
+    )
+    counts = put(_filled(data, 1, wide), _filled(updates, 1, wide), "+")
+    terms = [(converted(data, wide), counts), (converted(updates, wide), take(counts))]
+    own, others = (divide(*term) for term in terms)
+    mean = put(own, others, "+")
+    if dtypes.is_integer(wide):
+        own, others = (apply(elementwise.trunc_mod, *term) for term in terms)
+        rest = put(own, others, "+")
+        mean = add(mean, divide(subtract(rest, apply(elementwise.floor_mod, rest, counts)), counts))
+    return converted(mean, data.dtype)
+
+
+@converts("Scatter")
+@converts("ScatterElements")
+def scatter_elements(
+    data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    axis = axis_in(data.ndim, axis)
+    return _reduced(
+        lambda x, new, op: apply(scatter.scatter_elements, x, indices, new, axis=axis, op=op),
+        lambda x: apply(movement.gather_elements, x, indices, axis=axis),
+        data,
+        updates,
+        reduction,
+    )
+
+
+@converts("ScatterND")
+def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    *listed, depth = indices.shape
+    if not isinstance(depth, Const) or depth.value > data.ndim:
+        raise ModelError(f"indices of shape {describe(indices.shape)} do not fit the data")
+    leading, trailing = data.shape[: depth.value], data.shape[depth.value :]
+    if updates.ndim != len(listed) + len(trailing):
+        raise ModelError(f"updates of shape {describe(updates.shape)} do not fit the indices")
+    for pair in zip(updates.shape, (*listed, *trailing), strict=True):
+        agree(*pair, "the updates do not fit")
+    places, width = reshaped(indices, (cell_count(listed), depth)), cell_count(trailing)
+    rows = _reduced(
+        lambda x, new, op: apply(scatter.scatter_slices, x, places, new, op=op),
+        lambda x: apply(movement.gather_nd, x, places, shared=0),
+        reshaped(data, (*leading, width)),
+        reshaped(updates, (places.shape[0], width)),
+        reduction,
+    )
+    return reshaped(rows, data.shape)
+
+
+@converts("TensorScatter")
+def tensor_scatter(
+    past: Value,
+    update: Value,
+    write_indices: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    if mode not in ("linear", "circular"):
+        raise ModelError(f"unknown mode {mode!r}")
+    if not (axis := axis_in(past.ndim, axis)):
+        raise ModelError("the axis cannot be the batch's")
+    starts = write_indices or apply(movement.expand, constant(0), shape=past.shape[:1])
+    return apply(scatter.overwrite, past, update, starts, axis=axis, wraps=mode == "circular")
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Value:
+    rank = len(kernel_shape)
+    if output_shape:
+        shape = sizes_of(output_shape, "the output's shape")
+    else:
+        pads = pads or [0] * 2 * rank
+        axes = zip(
+            x.shape[2:], kernel_shape, strides or [1] * rank, pads[:rank], pads[rank:], strict=True
+        )
+        extents = ((n - 1) * stride + size - a - b for n, size, stride, a, b in axes)
+        shape = (*x.shape[:2], *map(simplify, extents))
+    for extent in shape:
+        expect(extent >= 0, "cannot unpool to {}", shape)
+    lines = (reshaped(operand, (cell_count(operand.shape),)) for operand in (x, indices))
+    return reshaped(apply(scatter.spread, *lines, count=cell_count(shape)), shape)
