@@ -122,7 +122,7 @@ def convert(out: Builder, value: Value, source: str, dtype: str) -> Value:
         return operate(out, "!=", value, number(0, source), source)
     if not dtypes.is_float(dtype):
         if dtypes.is_float(source):
-            return out.intrinsic(type, f"fpto{_sign(dtype)}i.sat", value)
+            return _to_integer(out, value, source, dtype)
         extend = "sext" if dtypes.is_signed(source) else "zext"
         return out.convert(
             extend if wider or value.type.endswith(("i1", "i1>")) else "trunc", value, type
@@ -134,6 +134,24 @@ def convert(out: Builder, value: Value, source: str, dtype: str) -> Value:
     if dtypes.is_float(source):
         return out.convert("fpext" if wider else "fptrunc", value, type)
     return out.convert(f"{_sign(source)}itofp", value, type)
+
+
+def _to_integer(out: Builder, value: Value, source: str, dtype: str) -> Value:
+    """Toward zero and saturating. For x86, LLVM would take the lanes one by one."""
+    least, most = dtypes.integer_range(dtype)
+    by_lane = out.module.target.architecture == "x86_64" and source.startswith("float32x")
+    if not by_lane or most >= 1 << 31:
+        return out.intrinsic(type_of(dtype), f"fpto{_sign(dtype)}i.sat", value)
+    exact = min(most, (1 << 31) - 128)  # float32 has nothing between this and 2^31
+    low, high = number(least, source), number(exact, source)
+    raised = out.select(operate(out, "<", low, value, source), value, low)  # a NaN too
+    inside = out.select(operate(out, "<", raised, high, source), raised, high)
+    if least:
+        inside = out.select(operate(out, "!=", value, value, source), number(0, source), inside)
+    whole = out.convert("fptosi", inside, type_of(_like(dtype, "int32")))
+    if exact < most:
+        return out.select(operate(out, "<", high, value, source), number(most, dtype), whole)
+    return out.convert("trunc", whole, type_of(dtype))
 
 
 def rounded(out: Builder, value: Value, dtype: str) -> Value:

@@ -33,6 +33,7 @@ from tilewright.tir.expr import DIVISIONS, FALSE, TRUE, cast, select
 from tilewright.tir.facts import is_index
 from tilewright.tir.intrinsics import MATHS, product
 from tilewright.tir.linear import linear
+from tilewright.tir.small_types import decoded, encoded
 
 THREADS = Value("i64", "%threads")  # every function's first parameter
 
@@ -227,7 +228,12 @@ class ExprEmitter:
         return splat(self.out, self.value(expr.value), dtypes.lanes(expr.dtype))
 
     def _cast(self, expr: Cast) -> Value:
-        return arithmetic.convert(self.out, self.value(expr.value), expr.value.dtype, expr.dtype)
+        value = self.value(expr.value)
+        if dtypes.is_storage(expr.value.dtype):
+            return self.value(decoded(expr.value))
+        if dtypes.is_storage(expr.dtype):
+            return self.value(encoded(expr.value, dtypes.scalar(expr.dtype)))
+        return arithmetic.convert(self.out, value, expr.value.dtype, expr.dtype)
 
     def _load(self, expr: Load) -> Value:
         return self.memory.load(expr, self.mask(expr.dtype))

@@ -3,6 +3,8 @@
 import struct
 from functools import cache
 
+import numpy as np
+
 from tilewright.tir import dtypes
 
 # A bool is a byte in memory and a bit in a register. A bfloat16 is computed on as a float32.
@@ -36,6 +38,8 @@ def literal(value: float, dtype: str) -> str:
     name, lanes = dtypes.parse(dtype)
     if dtypes.is_float(name):
         text = "0x" + struct.pack(">d", value).hex()
+    elif dtypes.is_storage(name):
+        text = str(np.array(value, name).view(np.int8))
     else:
         text = str(bool(value)).lower() if name == dtypes.BOOL else str(value)
     return text if lanes == 1 else f"splat ({type_of(name)} {text})"

@@ -15,6 +15,10 @@ from tilewright.ops.sizes import static
 from tilewright.tir.expr import ONE, ZERO, Const
 
 
+def converted(x: Value, dtype: str) -> Value:
+    return x if x.dtype == dtype else apply(elementwise.cast, x, dtype=dtype)
+
+
 def _idle_source(value: Value, _: Counter[Value]) -> Value | None:
     if value.op is movement.pad:
         idle = {width for pair in value.attrs["pads"] for width in pair} <= {ZERO}

@@ -42,7 +42,8 @@ _FUNCTIONS: dict[str, Any] = {
     "%": np.mod, "truncmod": np.fmod, "truncdiv": lambda a, b: (a - np.fmod(a, b)) // b,
     "min": np.minimum, "max": np.maximum, "==": np.equal, "!=": np.not_equal, "<": np.less,
     "<=": np.less_equal, "&": np.bitwise_and, "|": np.bitwise_or, "^": np.bitwise_xor,
-    "and": np.logical_and, "or": np.logical_or, "erf": np.vectorize(math.erf, [float]),
+    "<<": np.left_shift, ">>": np.right_shift, "and": np.logical_and, "or": np.logical_or,
+    "erf": np.vectorize(math.erf, [float]),
 }  # fmt: skip
 
 
@@ -130,6 +131,8 @@ class _Box:
             if np.any(wanted & ~rest[0]):
                 raise ModelError(expr.text)
             return first
+        if expr.op == "reinterpret":
+            return first.view(expr.dtype)
         if (
             expr.op in DIVISIONS
             and dtypes.is_integer(expr.dtype)

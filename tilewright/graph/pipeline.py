@@ -1,6 +1,6 @@
 """The way from an imported graph to a program."""
 
-from tilewright.graph import algebra, layout, narrow, transformer
+from tilewright.graph import algebra, layout, narrow, qdq, transformer
 from tilewright.graph.fusion import stored_values
 from tilewright.graph.ir import Graph, Node, Value
 from tilewright.graph.kernel import build_step
@@ -8,6 +8,8 @@ from tilewright.graph.program import Program
 from tilewright.ops import elementwise
 
 PASSES = [
+    qdq.use_integers,
+    qdq.fold_weights,
     algebra.drop_idle_nodes,
     algebra.share_equal_nodes,
     transformer.fuse_attention,

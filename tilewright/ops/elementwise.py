@@ -14,7 +14,7 @@ from tilewright.tir.expr import Const, Expr, binary, negate, select
 from tilewright.tir.intrinsics import MATHS, maths, maximum, minimum
 
 
-def _elementwise(name: str, cell: Callable[..., Expr], alike: slice = slice(None)) -> Operator:
+def elementwise(name: str, cell: Callable[..., Expr], alike: slice = slice(None)) -> Operator:
     """The operator that applies `cell` at each place. The operands in `alike` share a dtype."""
 
     def define(*operands: Tensor, **attrs: object) -> Tensor:
@@ -65,39 +65,39 @@ def _softplus(x: Expr) -> Expr:
     return maximum(x, 0) + maths("log1p", te.exp(-te.abs(x)))  # exp cannot overflow
 
 
-copy = _elementwise("copy", lambda x: x)
-cast = _elementwise("cast", _cast)
-where = _elementwise("where", select, alike=slice(1, None))
+copy = elementwise("copy", lambda x: x)
+cast = elementwise("cast", _cast)
+where = elementwise("where", select, alike=slice(1, None))
 
-add = _elementwise("add", partial(binary, "+"))
-subtract = _elementwise("subtract", partial(binary, "-"))
-multiply = _elementwise("multiply", partial(binary, "*"))
-divide = _elementwise("divide", _divide)  # integers round toward zero
-floor_mod = _elementwise("floor_mod", partial(binary, "%"))
-trunc_mod = _elementwise("trunc_mod", partial(binary, "truncmod"))
-smaller = _elementwise("min", minimum)
-larger = _elementwise("max", maximum)
-power = _elementwise("power", _power, alike=slice(1))
-repeated_product = _elementwise("power", _repeated_product)
-negative = _elementwise("negative", lambda x: -x)
-reciprocal = _elementwise("reciprocal", lambda x: _divide(Const(1, x.dtype), x))
-sign = _elementwise("sign", _sign)
-FUNCTIONS = {op: _elementwise(op, partial(maths, op)) for op, arity in MATHS.items() if arity == 1}
+add = elementwise("add", partial(binary, "+"))
+subtract = elementwise("subtract", partial(binary, "-"))
+multiply = elementwise("multiply", partial(binary, "*"))
+divide = elementwise("divide", _divide)  # integers round toward zero
+floor_mod = elementwise("floor_mod", partial(binary, "%"))
+trunc_mod = elementwise("trunc_mod", partial(binary, "truncmod"))
+smaller = elementwise("min", minimum)
+larger = elementwise("max", maximum)
+power = elementwise("power", _power, alike=slice(1))
+repeated_product = elementwise("power", _repeated_product)
+negative = elementwise("negative", lambda x: -x)
+reciprocal = elementwise("reciprocal", lambda x: _divide(Const(1, x.dtype), x))
+sign = elementwise("sign", _sign)
+FUNCTIONS = {op: elementwise(op, partial(maths, op)) for op, arity in MATHS.items() if arity == 1}
 
-equal = _elementwise("equal", partial(binary, "=="))
-less = _elementwise("less", partial(binary, "<"))
-less_equal = _elementwise("less_equal", partial(binary, "<="))
-is_nan = _elementwise("is_nan", te.isnan)
-logical_not = _elementwise("not", negate)
-bit_and = _elementwise("and", partial(binary, "&"))
-bit_or = _elementwise("or", partial(binary, "|"))
-bit_xor = _elementwise("xor", partial(binary, "^"))
-bit_not = _elementwise("not", lambda x: ~x)
+equal = elementwise("equal", partial(binary, "=="))
+less = elementwise("less", partial(binary, "<"))
+less_equal = elementwise("less_equal", partial(binary, "<="))
+is_nan = elementwise("is_nan", te.isnan)
+logical_not = elementwise("not", negate)
+bit_and = elementwise("and", partial(binary, "&"))
+bit_or = elementwise("or", partial(binary, "|"))
+bit_xor = elementwise("xor", partial(binary, "^"))
+bit_not = elementwise("not", lambda x: ~x)
 
-relu = _elementwise("relu", lambda x: maximum(x, 0))
-leaky_relu = _elementwise("leaky_relu", lambda x, slope: select(x < 0, x * slope, x))
-elu = _elementwise("elu", lambda x, alpha: select(x < 0, (te.exp(x) - 1) * alpha, x))
-sigmoid = _elementwise("sigmoid", te.sigmoid)
-hard_sigmoid = _elementwise("hard_sigmoid", _hard_sigmoid)
-softplus = _elementwise("softplus", _softplus)
-gelu = _elementwise("gelu", _gelu)
+relu = elementwise("relu", lambda x: maximum(x, 0))
+leaky_relu = elementwise("leaky_relu", lambda x, slope: select(x < 0, x * slope, x))
+elu = elementwise("elu", lambda x, alpha: select(x < 0, (te.exp(x) - 1) * alpha, x))
+sigmoid = elementwise("sigmoid", te.sigmoid)
+hard_sigmoid = elementwise("hard_sigmoid", _hard_sigmoid)
+softplus = elementwise("softplus", _softplus)
+gelu = elementwise("gelu", _gelu)

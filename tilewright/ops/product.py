@@ -1,9 +1,11 @@
 """Matrix products, over leading axes that broadcast."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from tilewright import te
 from tilewright.errors import ModelError
+from tilewright.ops.elementwise import elementwise
 from tilewright.ops.operator import Kind, operator, stage
 from tilewright.ops.reduction import blocked_sum, exponentials, narrowed, widened
 from tilewright.ops.sizes import agree, broadcast_indices, broadcast_shape
@@ -13,6 +15,11 @@ from tilewright.tir.expr import Const, Expr, select
 from tilewright.tir.intrinsics import maximum
 
 LONG_PRODUCT = 16384  # a float product of a greater depth than this is added up in blocks
+
+# A score, which is minus infinity where a position lies past a limit.
+hide_past = elementwise(
+    "hide", lambda x, position, limit: select(position <= limit, x, -math.inf), alike=slice(1, 3)
+)
 
 
 def _product(
@@ -45,12 +52,20 @@ def matmul(a: Tensor, b: Tensor, *, diagonal: int | None = None) -> Tensor:
 
 
 @operator(Kind.CONTRACTION)
-def attention(scores: Tensor, values: Tensor, *, zero_nan: bool, diagonal: int | None) -> Tensor:
-    """`softmax(scores) @ values`, dividing last. `zero_nan` clears rows whose softmax is NaN.
+def attention(
+    scores: Tensor,
+    values: Tensor,
+    *,
+    zero_nan: bool,
+    diagonal: int | None,
+    zero_hidden: bool = False,
+) -> Tensor:
+    """`softmax(scores) @ values`, dividing last.
 
+    `zero_nan` clears rows whose softmax is NaN, and `zero_hidden` only those that see no key.
     With a `diagonal`, the keys past `query + diagonal` are known to have no share.
     """
-    terms = exponentials(scores, scores.ndim - 1)
+    terms = exponentials(scores, scores.ndim - 1, zero_hidden)
     k = te.reduce_axis((0, scores.shape[-1]), "k")
     total = stage("sum", scores.shape[:-1], lambda *at: te.sum(terms[(*at, k)], k))
     # The largest term is 1, so only a row without keys has a smaller sum.

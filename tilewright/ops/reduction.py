@@ -1,5 +1,6 @@
 """Operators that combine cells along axes. Reduced axes stay, with an extent of 1."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from tilewright import te
@@ -8,7 +9,7 @@ from tilewright.ops.operator import Kind, Operator, operator, stage
 from tilewright.ops.sizes import cell_count, simplify, unflatten
 from tilewright.te import Tensor
 from tilewright.tir import dtypes
-from tilewright.tir.expr import ONE, TRUE, ZERO, Const, Expr, binary
+from tilewright.tir.expr import ONE, TRUE, ZERO, Const, Expr, binary, select
 from tilewright.tir.intrinsics import ceildiv
 
 LONG_SUM = 4096  # a float sum of more terms than this is added up in blocks
@@ -79,10 +80,18 @@ def mean(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     return stage("mean", total.shape, lambda *at: binary(op, total[at], count).astype(x.dtype))
 
 
-def exponentials(x: Tensor, axis: int) -> Tensor:
-    """The terms of a softmax along `axis`, scaled so that the largest is 1."""
+def exponentials(x: Tensor, axis: int, zero_hidden: bool = False) -> Tensor:
+    """The terms of a softmax along `axis`, scaled so that the largest is 1.
+
+    With `zero_hidden`, a row that is all minus infinity gives zeros, and not NaN.
+    """
     peak = _reduce("max", "max", x, [axis])
-    return stage("exp", x.shape, lambda *at: te.exp(x[at] - peak[replaced(at, axis, ZERO)]))
+
+    def term(*at: Expr) -> Expr:
+        shift: Expr = peak[replaced(at, axis, ZERO)]
+        return te.exp(x[at] - (select(shift == -math.inf, 0, shift) if zero_hidden else shift))
+
+    return stage("exp", x.shape, term)
 
 
 @operator(Kind.REDUCTION)

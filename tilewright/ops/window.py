@@ -77,7 +77,7 @@ def bordered(x: Tensor, borders: Pads, fill: Expr, planar: bool = False) -> Tens
     )
 
 
-class _Slide:
+class Slide:
     """Windows on a padded tensor: `taps` run through one window, and `places` count them."""
 
     def __init__(
@@ -109,7 +109,7 @@ class _Slide:
         return widened(self.padded[(batch, *position, channel)])
 
 
-def _in_image(x: Tensor, slide: _Slide, place: Sequence[Expr], inputs: Expr) -> Expr:
+def _in_image(x: Tensor, slide: Slide, place: Sequence[Expr], inputs: Expr) -> Expr:
     """Whether a tap's row is not all border, where enough rows are for a test to pay."""
     tests: list[Expr] = []
     for w, index, tap, extent, count in zip(
@@ -138,7 +138,7 @@ def conv(
     agree(x.shape[-1], simplify(inputs * groups), "the weights do not fit the input's channels")
     expect(channels % groups == 0, f"{{}} output channels do not make {groups} groups", channels)
     outputs = simplify(channels // groups)
-    slide = _Slide(
+    slide = Slide(
         x, windows, Const(0, x.dtype), streams=inputs is ONE and outputs is ONE, planar=planar
     )
     c = te.reduce_axis((0, inputs), "c")
@@ -160,7 +160,7 @@ def conv(
 
 
 def _pool(name: str, op: str, x: Tensor, windows: Sequence[Window], fill: Expr) -> Tensor:
-    slide = _Slide(x, windows, fill, streams=True)
+    slide = Slide(x, windows, fill, streams=True)
     return stage(
         name,
         (x.shape[0], *slide.places, x.shape[-1]),

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from tilewright.graph.ir import Value, apply
+from tilewright.graph import algebra
+from tilewright.graph.ir import apply
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduction
 
@@ -14,7 +15,4 @@ add, subtract, multiply, divide = (
 )
 square = partial(apply, ew.repeated_product, count=2)
 reduce_sum, reduce_max = partial(apply, reduction.reduce_sum), partial(apply, reduction.reduce_max)
-
-
-def converted(x: Value, dtype: str) -> Value:
-    return x if x.dtype == dtype else apply(ew.cast, x, dtype=dtype)
+converted = algebra.converted

@@ -69,16 +69,22 @@ def tensor_value(tensor: onnx.TensorProto, folder: Path | None) -> Value:
     if min(shape, default=0) < 0:
         raise ModelError(f"the tensor {tensor.name!r} has a negative extent")
     external = tensor.data_location == onnx.TensorProto.EXTERNAL
-    place = _locate(tensor, folder, math.prod(shape) * dtypes.itemsize(dtype)) if external else None
+    width = dtypes.STORAGE.get(dtype, dtypes.bits(dtype))
+    size = -(-math.prod(shape) * width // 8)
+    place = _locate(tensor, folder, size) if external and size else None
 
     def load() -> Array:
         try:
-            if place:
-                mapped = np.memmap(
-                    place[0], np.dtype(dtype).newbyteorder("<"), "r", place[1], shape
-                )
-                return np.asarray(mapped, dtype)
-            return onnx.numpy_helper.to_array(tensor)
+            if not size:
+                return np.empty(shape, dtype)
+            if not place:
+                return onnx.numpy_helper.to_array(tensor)
+            mapped = np.memmap(place[0], np.uint8, "r", place[1], size)
+            if width < 8:  # several cells share a byte
+                inline = onnx.helper.make_tensor("", tensor.data_type, shape, bytes(mapped), True)
+                return onnx.numpy_helper.to_array(inline)
+            stored = np.ndarray(shape, np.dtype(dtype).newbyteorder("<"), mapped)
+            return np.asarray(stored, dtype)
         except (ValueError, OSError) as error:
             raise ModelError(f"the tensor {tensor.name!r} is corrupt: {error}") from None
 

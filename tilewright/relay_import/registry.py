@@ -11,6 +11,7 @@ It returns a value, or a list in which the outputs that nothing reads may be Non
 may return `NotImplemented` to have ONNX's own function for the operator expanded instead.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
@@ -41,6 +42,19 @@ def converts(op_type: str, since: int = 1, domain: str = "") -> Callable[[_Conve
         return converter
 
     return register
+
+
+def attributes_of(helper: Callable[..., object]) -> Callable[[_Converter], _Converter]:
+    """Say that a converter's `**attrs` are the keywords of `helper`, and no others."""
+
+    def declare(converter: _Converter) -> _Converter:
+        own, passed = (inspect.signature(f).parameters.values() for f in (converter, helper))
+        named = [p for p in own if p.kind is not p.VAR_KEYWORD]
+        named += [p for p in passed if p.kind is p.KEYWORD_ONLY]
+        vars(converter)["__signature__"] = inspect.Signature(named)
+        return converter
+
+    return declare
 
 
 def find_converter(op_type: str, opset: int, domain: str = "") -> Converter | None:

@@ -24,7 +24,7 @@ _pointer_at = ctypes.c_size_t.from_address
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name not in np.sctypeDict:
         import_module("ml_dtypes")  # teaches NumPy the name, but takes 0.3 s
     return np.dtype(name)
 
@@ -122,10 +122,15 @@ def on_huge_pages(size: int) -> Array:
 
 
 def sample_array(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> Array:
-    """Made-up data: no denormals, and integers that are valid as indices and as masks."""
+    """Made-up data: no denormals, and integers that are valid as indices and as masks.
+
+    Bytes are taken for quantized numbers, which run through their whole range.
+    """
     if "float" in dtype:
         return rng.standard_normal(shape, np.float32).astype(numpy_dtype(dtype), copy=False)
-    return np.ones(shape, dtype)
+    if dtype in ("int8", "uint8"):
+        return rng.integers(0, 256, shape, np.uint8).view(dtype)
+    return np.ones(shape, numpy_dtype(dtype))
 
 
 def agree(actual: Array, expected: Array) -> bool:

@@ -11,7 +11,13 @@ HANDLE = "handle"  # an address
 FLOATS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 SIGNED = {f"int{width}": width for width in (8, 16, 32, 64)}
 UNSIGNED = {f"uint{width}": width for width in (8, 16, 32, 64)}
-SCALARS = {**FLOATS, **SIGNED, **UNSIGNED, BOOL: 8, HANDLE: 64}
+# Types that only hold values, in this many bits of a byte. Arithmetic converts them first.
+STORAGE = {
+    **{f"float8_{kind}": 8 for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    "float6_e2m3fn": 6, "float6_e3m2fn": 6, "float4_e2m1fn": 4,
+    "int4": 4, "uint4": 4, "int2": 2, "uint2": 2,
+}  # fmt: skip
+SCALARS = {**FLOATS, **SIGNED, **UNSIGNED, **dict.fromkeys(STORAGE, 8), BOOL: 8, HANDLE: 64}
 
 
 @cache
@@ -20,7 +26,7 @@ def parse(dtype: str) -> tuple[str, int]:
     name, vector, count = dtype.partition("x")
     if name not in SCALARS or (vector and not (count.isdecimal() and int(count) > 1)):
         raise ProgramError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(SCALARS)}")
-    if name == "bfloat16":  # NumPy learns this name from a package that is slow to import
+    if name == "bfloat16" or name in STORAGE:  # NumPy learns these from a slow import
         import ml_dtypes  # noqa: F401
     return name, int(count or 1)
 
@@ -58,16 +64,28 @@ def is_integer(dtype: str) -> bool:
     return scalar(dtype) in SIGNED or scalar(dtype) in UNSIGNED
 
 
+def is_storage(dtype: str) -> bool:
+    return scalar(dtype) in STORAGE
+
+
+@cache
+def computed_as(dtype: str) -> str:
+    """The scalar type in which arithmetic on `dtype` is done."""
+    if (name := scalar(dtype)) not in STORAGE:
+        return name
+    return "float32" if name.startswith("float") else "int32"
+
+
 @cache
 def integer_range(dtype: str) -> tuple[int, int]:
     """The least and greatest value."""
-    span = 1 << bits(dtype)
-    return (-span // 2, span // 2 - 1) if is_signed(dtype) else (0, span - 1)
+    span = 1 << STORAGE.get(scalar(dtype), bits(dtype))
+    return (-span // 2, span // 2 - 1) if dtype.startswith("int") else (0, span - 1)
 
 
 def common(first: str, second: str) -> str:
     """The scalar type in which two operands meet: floats over integers, then the wider."""
-    first, second = scalar(first), scalar(second)
+    first, second = computed_as(first), computed_as(second)
     if {first, second} == {"float16", "bfloat16"}:
         return "float32"
     return max(first, second, key=lambda t: (t in FLOATS, t != BOOL, SCALARS[t], t in UNSIGNED))

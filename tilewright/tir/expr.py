@@ -143,7 +143,7 @@ class Const(Expr):
     value: Any  # an int, a float or a bool, as the dtype says
 
     def __new__(cls, value: float, dtype: str = INDEX) -> Const:
-        if dtype in dtypes.FLOATS:
+        if dtype != INDEX and dtypes.is_float(dtypes.computed_as(dtype)):
             with np.errstate(over="ignore"):
                 value = float(np.dtype(dtypes.scalar(dtype)).type(value))
             key: tuple[object, ...] = (dtype, value.hex())  # Python equates 0.0 with -0.0
@@ -216,7 +216,10 @@ def _intern(kind: type[_Node], dtype: str, operands: tuple[Expr, ...], **fields:
 
 
 class Cast(Expr):
-    """`value` as another dtype. A float becomes an integer toward zero, saturating, NaN as 0."""
+    """`value` as another dtype. A float becomes an integer toward zero, saturating, NaN as 0.
+
+    A storage type is cast only to and from the type that it is computed as.
+    """
 
     __slots__ = ()
 
@@ -417,9 +420,13 @@ def cast(value: ExprLike, dtype: str) -> Expr:
     if expr.dtype == dtype:
         return expr
     target, lanes = dtypes.parse(dtype)
-    if isinstance(expr, Const) and (dtypes.is_float(target) or not dtypes.is_float(expr.dtype)):
+    if (source := dtypes.scalar(expr.dtype)) != target:
+        for stored, other in ((source, target), (target, source)):
+            if stored in dtypes.STORAGE and other != dtypes.computed_as(stored):
+                return cast(cast(expr, dtypes.computed_as(stored)), dtype)
+    if isinstance(expr, Const) and ("float" in target or "float" not in source):
         expr = Const(expr.value, target)
-    elif dtypes.scalar(expr.dtype) != target:
+    elif source != target:
         expr = Cast(expr, dtypes.with_lanes(target, dtypes.lanes(expr.dtype)))
     if lanes == 1 or expr.dtype == dtype:
         return expr
@@ -461,6 +468,8 @@ def binary(op: str, a: ExprLike, b: ExprLike) -> Expr:
             return Binary(op, a, b)
         if dtypes.scalar(a.dtype) == BOOL:
             return _logical(_ON_BOOLS.get(op, op), a, b)
+        if dtypes.is_storage(a.dtype):
+            return binary(op, cast(a, dtypes.computed_as(a.dtype)), b)
     if op == "/":
         raise ProgramError("`/` does not apply to integers; use `//`, or cast to a float")
     if op in ("and", "or"):

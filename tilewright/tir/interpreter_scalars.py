@@ -60,6 +60,8 @@ def converter(source: str, target: str) -> Callable[[Any], Any]:
     """The function that casts one scalar dtype to another."""
     if target == dtypes.BOOL:
         return bool
+    if dtypes.is_storage(source) or dtypes.is_storage(target):
+        return lambda value: to_cells(np.array(value, source).astype(target))[0]
     if dtypes.is_float(target):
         make = np.dtype(target).type
         if dtypes.is_float(source):

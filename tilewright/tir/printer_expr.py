@@ -169,7 +169,7 @@ class ExprPrinter:
             case Const(value) if node.dtype == dtypes.INDEX:
                 return str(value)
             case Const(value):
-                text = _float_text(value, node.dtype) if node.dtype in dtypes.FLOATS else value
+                text = _float_text(value, node.dtype) if isinstance(value, float) else value
                 return f"T.{node.dtype}({text})"
             case Load(buffer, indices):
                 return self.cell(buffer, indices)

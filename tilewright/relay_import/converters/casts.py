@@ -1,16 +1,29 @@
 """Changes of type."""
 
-from tilewright.graph.ir import Value
+from tilewright.errors import ModelError
+from tilewright.graph.ir import Value, apply
+from tilewright.ops import quantize
 from tilewright.relay_import.arithmetic import converted
 from tilewright.relay_import.files import dtype_of
 from tilewright.relay_import.registry import converts
+from tilewright.tir.small_types import FORMATS, POWER_OF_TWO, ROUNDINGS
+
+
+def _cast(x: Value, dtype: str, saturate: int, round_mode: str) -> Value:
+    if round_mode not in ROUNDINGS:
+        raise ModelError(f"unknown round_mode {round_mode!r}")
+    if x.dtype != dtype and dtype == POWER_OF_TWO:
+        return apply(quantize.to_power_of_two, x, rounding=round_mode, saturate=bool(saturate))
+    if x.dtype != dtype and dtype in FORMATS and saturate:
+        return apply(quantize.saturating_cast, x, dtype=dtype)
+    return converted(x, dtype)
 
 
 @converts("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return converted(x, dtype_of(to))  # the other attributes are for 8-bit floats
+    return _cast(x, dtype_of(to), saturate, round_mode)
 
 
 @converts("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return converted(x, like.dtype)
+    return _cast(x, like.dtype, saturate, round_mode)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tilewright.errors import ModelError
 from tilewright.graph.ir import Value, apply
@@ -10,7 +11,7 @@ from tilewright.ops import window
 from tilewright.ops.sizes import expect, simplify, static
 from tilewright.ops.window import Window
 from tilewright.relay_import.arithmetic import add
-from tilewright.relay_import.registry import converts
+from tilewright.relay_import.registry import attributes_of, converts
 from tilewright.tir.expr import ZERO, Const
 from tilewright.tir.intrinsics import ceildiv, maximum
 
@@ -50,11 +51,11 @@ def with_channels_last(x: Value, layer: Callable[[Value], Value]) -> Value:
     return transposed(layer(transposed(x, channels_last(x.ndim))), channels_first(x.ndim))
 
 
-@converts("Conv")
-def conv(
+def convolved(
     x: Value,
     weights: Value,
-    bias: Value | None = None,
+    layer: Callable[[Value, Value, tuple[Window, ...], int], Value],
+    /,
     *,
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] = (),
@@ -63,6 +64,7 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
+    """`layer` gets the input and the weights with channels last, the windows and the groups."""
     if not (sizes := static(weights.shape[2:]) or tuple(kernel_shape)):
         raise ModelError("the weights must have a kernel of a fixed size")
     for size, extent in zip(kernel_shape or sizes, weights.shape[2:], strict=True):
@@ -71,9 +73,14 @@ def conv(
         raise ModelError(f"there cannot be {group} groups")
     windows = windows_of(x, sizes, strides, dilations, pads, auto_pad)
     taps_first = transposed(weights, (*range(2, weights.ndim), 1, 0))
+    return with_channels_last(x, lambda x: layer(x, taps_first, windows, group))
 
-    def layer(x: Value) -> Value:
-        sums = apply(window.conv, x, taps_first, windows=windows, groups=group)
+
+@converts("Conv")
+@attributes_of(convolved)
+def conv(x: Value, weights: Value, bias: Value | None = None, **attrs: Any) -> Value:
+    def layer(x: Value, weights: Value, windows: tuple[Window, ...], groups: int) -> Value:
+        sums = apply(window.conv, x, weights, windows=windows, groups=groups)
         return add(sums, bias) if bias else sums
 
-    return with_channels_last(x, layer)
+    return convolved(x, weights, layer, **attrs)

@@ -1,5 +1,8 @@
 """Matrix products."""
 
+from collections.abc import Callable
+from functools import partial
+
 from tilewright.errors import ModelError
 from tilewright.graph.ir import Value, apply
 from tilewright.graph.layout import reshaped, transposed
@@ -10,13 +13,18 @@ from tilewright.tir import dtypes
 from tilewright.tir.expr import ONE
 
 
-@converts("MatMul")
-def matmul(a: Value, b: Value) -> Value:
+def as_matrices(a: Value, b: Value, product: Callable[[Value, Value], Value]) -> Value:
+    """A product of matrices, of which the left may be given as a row and the right as a column."""
     left = reshaped(a, (ONE, *a.shape)) if a.ndim == 1 else a
     right = reshaped(b, (*b.shape, ONE)) if b.ndim == 1 else b
-    result = apply(product.matmul, left, right)
+    result = product(left, right)
     *batch, rows, columns = result.shape
     return reshaped(result, (*batch, *[rows][: a.ndim - 1], *[columns][: b.ndim - 1]))
+
+
+@converts("MatMul")
+def matmul(a: Value, b: Value) -> Value:
+    return as_matrices(a, b, partial(apply, product.matmul))
 
 
 @converts("Gemm")

@@ -1,0 +1,173 @@
+"""Quantized operators."""
+
+from typing import Any
+
+from tilewright.errors import ModelError
+from tilewright.graph.integers import (
+    dequantized,
+    integer_convolution,
+    integer_product,
+    quantized,
+)
+from tilewright.graph.ir import Value, apply, cell_total, constant
+from tilewright.graph.layout import reshaped
+from tilewright.ops import elementwise as ew
+from tilewright.ops import quantize, reduction
+from tilewright.ops.operator import Operator
+from tilewright.relay_import.arithmetic import add, converted, divide, multiply, subtract
+from tilewright.relay_import.converters.convolutions import convolved
+from tilewright.relay_import.converters.products import as_matrices
+from tilewright.relay_import.files import dtype_of
+from tilewright.relay_import.operands import axis_in
+from tilewright.relay_import.registry import attributes_of, converts
+from tilewright.tir import dtypes
+from tilewright.tir.expr import ONE
+
+
+def _spread(x: Value, parameter: Value, axis: int, block: int) -> Value:
+    """A scale or a zero point, for the tensor, an axis or blocks, shaped to broadcast over `x`."""
+    if cell_total(parameter) == 1:
+        return reshaped(parameter, ())
+    axis = axis_in(x.ndim, axis)
+    if block > 0 and parameter.ndim == x.ndim:
+        return apply(quantize.per_block, parameter, axis=axis, block=block, extent=x.shape[axis])
+    if block or parameter.ndim != 1:
+        raise ModelError(f"{parameter!r} does not fit {x!r} with a block size of {block}")
+    return reshaped(parameter, tuple(n if at == axis else ONE for at, n in enumerate(x.shape)))
+
+
+def squeezed(parameter: Value) -> Value:
+    """Files write a parameter of the whole tensor as a scalar, or as a vector of one."""
+    return reshaped(parameter, ()) if cell_total(parameter) == 1 else parameter
+
+
+def zero_point(zero: Value | None, dtype: str) -> Value:
+    return squeezed(zero) if zero else constant(0, dtype)
+
+
+@converts("QuantizeLinear", domain="com.microsoft")
+@converts("QuantizeLinear")
+def quantize_linear(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = dtype_of(output_dtype) if output_dtype else zero.dtype if zero else "uint8"
+    if zero and zero.dtype != dtype:
+        raise ModelError(f"the zero point is {zero.dtype}, but the output is to be {dtype}")
+    divided_as = dtypes.common(x.dtype, scale.dtype)
+    divided_as = dtype_of(precision) if precision else divided_as
+    divided_as = divided_as if dtypes.is_float(divided_as) else "float64"
+    scale, zero = converted(scale, divided_as), zero_point(zero, dtype)
+    scale, zero = (_spread(x, part, axis, block_size) for part in (scale, zero))
+    return quantized(converted(x, divided_as), scale, zero, bool(saturate))
+
+
+@converts("DequantizeLinear", domain="com.microsoft")
+@converts("DequantizeLinear")
+def dequantize_linear(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype = dtype_of(output_dtype) if output_dtype else dtypes.computed_as(scale.dtype)
+    parts = converted(scale, "float32"), zero_point(zero, x.dtype)
+    return converted(dequantized(x, *(_spread(x, p, axis, block_size) for p in parts)), dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize(x: Value) -> list[Value]:
+    def extreme(op: Operator) -> Value:
+        rows = apply(op, x, axes=(x.ndim - 1,)) if x.ndim > 1 else x  # which threads can share
+        return reshaped(apply(op, rows, axes=tuple(range(x.ndim))), ())
+
+    low = apply(ew.smaller, extreme(reduction.reduce_min), 0)
+    high = apply(ew.larger, extreme(reduction.reduce_max), 0)
+    scale = apply(ew.where, apply(ew.equal, high, low), 1, divide(subtract(high, low), 255))
+    zero = quantized(apply(ew.negative, low), scale, constant(0, "uint8"))
+    return [quantized(x, scale, zero), scale, zero]
+
+
+def by_row(x: Value) -> Value:
+    """A left operand's scale or zero point, shaped to broadcast over it."""
+    x = squeezed(x)
+    return reshaped(x, (*x.shape, ONE)) if x.ndim == 1 else x
+
+
+def requantized(
+    sums: Value, a_scale: Value, b_scale: Value, y_scale: Value, y_zero: Value | None
+) -> Value:
+    a, b, y = (converted(squeezed(scale), "float32") for scale in (a_scale, b_scale, y_scale))
+    steps = multiply(converted(sums, "float32"), divide(multiply(a, b), y))
+    return quantized(steps, constant(1, "float32"), zero_point(y_zero, "uint8"))
+
+
+def integer_sums(a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> Value:
+    return integer_product(a, by_row(zero_point(a_zero, a.dtype)), b, zero_point(b_zero, b.dtype))
+
+
+@converts("MatMulInteger")
+def matmul_integer(
+    a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    return as_matrices(a, b, lambda a, b: integer_sums(a, a_zero, b, b_zero))
+
+
+@converts("QLinearMatMul")
+def qlinear_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    def product(a: Value, b: Value) -> Value:
+        sums = integer_sums(a, a_zero, b, b_zero)
+        return requantized(sums, by_row(a_scale), b_scale, by_row(y_scale), by_row(y_zero))
+
+    return as_matrices(a, b, product)
+
+
+@converts("ConvInteger")
+@attributes_of(convolved)
+def conv_integer(
+    x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attrs: Any
+) -> Value:
+    zeros = zero_point(x_zero, x.dtype), zero_point(w_zero, w.dtype)
+    return convolved(
+        x, w, lambda x, w, *how: integer_convolution(x, zeros[0], w, zeros[1], *how), **attrs
+    )
+
+
+@converts("QLinearConv")
+@attributes_of(convolved)
+def qlinear_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    **attrs: Any,
+) -> Value:
+    def layer(x: Value, w: Value, *how: Any) -> Value:
+        sums = integer_convolution(x, x_zero, w, zero_point(w_zero, w.dtype), *how)
+        return requantized(add(sums, bias) if bias else sums, x_scale, w_scale, y_scale, y_zero)
+
+    return convolved(x, w, layer, **attrs)
