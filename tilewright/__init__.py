@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilewright.driver import compile, tune
     from tilewright.driver.stored_ir import stored_ir
     from tilewright.lower import PassContext, lower
+    from tilewright.relay_import import register_operator, unregister_operator
     from tilewright.runtime.model import Model, load
     from tilewright.schedule import Schedule
     from tilewright.target import Target
@@ -29,8 +30,10 @@ __all__ = [
     "compile",
     "load",
     "lower",
+    "register_operator",
     "stored_ir",
     "tune",
+    "unregister_operator",
 ]
 
 _HOMES = {
@@ -43,8 +46,10 @@ _HOMES = {
     "compile": "driver",
     "load": "runtime.model",
     "lower": "lower",
+    "register_operator": "relay_import",
     "stored_ir": "driver.stored_ir",
     "tune": "driver",
+    "unregister_operator": "relay_import",
 }
 _MODULES = ("rpc", "s_tir", "schedule", "script", "target", "te", "tir", "transform", "tuner")
 _LENT_BY_TE = (

@@ -18,6 +18,8 @@ from tilewright.errors import ProgramError
 from tilewright.tir import dtypes, intrinsics
 from tilewright.tir.dependence import buffers_within
 from tilewright.tir.expr import (
+    ZERO,
+    Address,
     Buffer,
     Const,
     Expr,
@@ -44,7 +46,14 @@ from tilewright.tir.stmt import (
     Store,
     seq,
 )
-from tilewright.tir.visit import expr_rewriter, find_all, redirect, subexpressions, substitute
+from tilewright.tir.visit import (
+    expr_rewriter,
+    find_all,
+    redirect,
+    rewrite_expressions,
+    subexpressions,
+    substitute,
+)
 
 ShapeLike: TypeAlias = "ExprLike | Sequence[ExprLike]"
 
@@ -97,6 +106,11 @@ class Tensor(Buffer):
         return len(self.shape)
 
     @property
+    def data(self) -> Address:
+        """The address of the first cell, for an external call."""
+        return Address(self, [ZERO] * self.ndim)
+
+    @property
     def inputs(self) -> list[Tensor]:
         """The tensors that this one reads, in the order in which it mentions them."""
         read = dict.fromkeys(load.buffer for load in loads(self.stage.value)) if self.stage else ()
@@ -106,13 +120,30 @@ class Tensor(Buffer):
 class Extern(Tensor):
     """A tensor that the statements `write(self)` fill. They read other tensors as buffers."""
 
-    __slots__ = ("body",)
+    __slots__ = ("body", "attrs")
 
     def __init__(
-        self, name: str, shape: Iterable[ExprLike], dtype: str, write: Callable[[Tensor], Stmt]
+        self,
+        name: str,
+        shape: Iterable[ExprLike],
+        dtype: str,
+        write: Callable[[Tensor], Stmt],
+        attrs: Annotations | None = None,
     ) -> None:
         super().__init__(name, shape, dtype)
-        self.body = write(self)
+        self.attrs = attrs or {}  # for the function that holds the statements
+        self.body = rewrite_expressions(write(self), self._read_only)
+        for store in find_all(self.body, Store):
+            if self._is_input(store.buffer):
+                raise ProgramError(f"{name} cannot write to its input {store.buffer.name}")
+
+    def _is_input(self, buffer: Buffer) -> bool:
+        return isinstance(buffer, Tensor) and buffer is not self
+
+    def _read_only(self, expr: Expr) -> Expr:
+        if isinstance(expr, Address) and self._is_input(expr.buffer):
+            return Address(expr.buffer, expr.indices, writable=False)
+        return expr
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -238,7 +269,7 @@ def _extreme(op: str, value: ExprLike, axis: Any, where: ExprLike = True) -> Any
 
 sum, prod = partial(reduce, "+"), partial(reduce, "*")
 max, min = partial(_extreme, "max"), partial(_extreme, "min")
-if_then_else = select
+if_then_else, call_extern = select, intrinsics.call_extern
 min_value, max_value = intrinsics.lowest, intrinsics.highest
 floordiv = indexdiv = partial(binary, "//")
 floormod = indexmod = partial(binary, "%")
@@ -315,7 +346,8 @@ def create_prim_func(tensors: Sequence[Tensor | Var]) -> PrimFunc:
         if tensor not in listed:
             body = Allocate(buffers[tensor], body)
     params = tuple(buffers[param] if isinstance(param, Tensor) else param for param in tensors)
-    return PrimFunc(params, Block("root", (), body))
+    attrs = {key: value for tensor in externs for key, value in tensor.attrs.items()}
+    return PrimFunc(params, Block("root", (), body), attrs)
 
 
 def _statements(tensor: Tensor, buffers: dict[Buffer, Buffer]) -> Stmt:

@@ -11,7 +11,6 @@ from tilewright.ops import elementwise, movement
 from tilewright.ops.operator import Kind, operator
 from tilewright.ops.procedure import each, procedure
 from tilewright.script import tir as T
-from tilewright.tir.intrinsics import call_extern
 
 
 @T.macro
@@ -56,10 +55,7 @@ def test_te_extern_calls_c_between_stages():
     b = te.compute((4,), lambda i: a[i] + 1, name="B")
 
     def copy(ins, outs):
-        start = [tir.Const(0)]
-        return call_extern(
-            "handle", "memcpy", tir.Address(outs[0], start), tir.Address(ins[0], start, False), 16
-        )
+        return te.call_extern("handle", "memcpy", outs[0].data, ins[0].data, 16)
 
     c = te.extern((4,), [b], copy, name="C")
     d = te.compute((4,), lambda i: c[i] * 2, name="D")

@@ -139,7 +139,7 @@ def _renamed_extern(
         body = old.body_on({**new, old: result})
         return rewrite(body, lambda stmt: map_expressions(stmt, rename)) if names else body
 
-    return Extern(old.name, shape, old.dtype, write)
+    return Extern(old.name, shape, old.dtype, write, old.attrs)
 
 
 def _name_extents(parameters: list[Tensor]) -> tuple[list[Tensor], dict[Var, Expr]]:

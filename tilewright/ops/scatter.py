@@ -19,16 +19,18 @@ def _scatter(
     updates: Tensor,
     place: Callable[[Sequence[Expr]], Sequence[Expr]],
     ordered: Sequence[int],
-    op: str,
+    combiner: str,
 ) -> Tensor:
-    """`data`, with `updates[at]` put at `place(at)`, or combined by `op` with what is there."""
+    """`data`, with `updates[at]` put at `place(at)`, or combined with what is there."""
     if data.dtype != updates.dtype:
         raise ModelError(f"cannot scatter {updates.dtype} into {data.dtype}")
 
     def code(out: Tensor) -> Code:
         def update(*at: Expr) -> Code:
             cell = out[place(at)]
-            return store(out, cell.indices, binary(op, cell, updates[at]) if op else updates[at])
+            return store(
+                out, cell.indices, binary(combiner, cell, updates[at]) if combiner else updates[at]
+            )
 
         return [fill("copy", out, data), each("update", updates.shape, update, ordered)]
 
@@ -44,7 +46,7 @@ def _agree(actual: Shape, wanted: Sequence[Expr]) -> None:
 
 @operator(Kind.PROCEDURE)
 def scatter_elements(
-    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int, op: str
+    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int, combiner: str
 ) -> Tensor:
     """Each update goes to its own place, but for its index along `axis`."""
     _agree(updates.shape, indices.shape)
@@ -55,11 +57,11 @@ def scatter_elements(
     def place(at: Sequence[Expr]) -> Sequence[Expr]:
         return replaced(at, axis, checked_index(indices[at], data.shape[axis], OUT_OF_RANGE))
 
-    return _scatter(data, updates, place, [axis], op)
+    return _scatter(data, updates, place, [axis], combiner)
 
 
 @operator(Kind.PROCEDURE)
-def scatter_slices(data: Tensor, indices: Tensor, updates: Tensor, *, op: str) -> Tensor:
+def scatter_slices(data: Tensor, indices: Tensor, updates: Tensor, *, combiner: str) -> Tensor:
     """Row `n` of `updates` goes to the row of `data` whose leading indices are `indices[n]`."""
     *leading, width = data.shape
     _agree(updates.shape, [indices.shape[0], width])
@@ -68,7 +70,7 @@ def scatter_slices(data: Tensor, indices: Tensor, updates: Tensor, *, op: str) -
         listed = [(indices[at[0], axis], extent) for axis, extent in enumerate(leading)]
         return [*(checked_index(index, extent, OUT_OF_RANGE) for index, extent in listed), at[1]]
 
-    return _scatter(data, updates, place, [0], op)
+    return _scatter(data, updates, place, [0], combiner)
 
 
 @operator(Kind.PROCEDURE)

@@ -13,6 +13,7 @@ from tilewright.tir.expr import TRUE, Buffer, Const, Expr, Var
 
 # Values are numbers, strings, expressions, and lists or dicts of those.
 Annotations: TypeAlias = Mapping[str, Any]
+SCHEDULED = "tir.is_scheduled"  # a function with this attribute gets no schedule but its own
 
 
 class Printable:

@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.errors import ModelError
+from tilewright.graph.integers import integer_product, scaled
 from tilewright.graph.ir import Value, apply, constant
 from tilewright.graph.layout import reshaped, transposed
 from tilewright.ops import movement, product, recurrent
 from tilewright.ops.operator import Operator
 from tilewright.ops.recurrent import ACTIVATIONS, Activation
 from tilewright.ops.sizes import agree, cell_count, describe, simplify
-from tilewright.relay_import.arithmetic import add, converted
+from tilewright.relay_import.arithmetic import add, converted, subtract
+from tilewright.relay_import.converters.quantized import dynamic_quantize
 from tilewright.relay_import.registry import converts
 from tilewright.tir.expr import ONE, ZERO, Const, Expr, ExprLike, as_index
 
@@ -222,3 +224,35 @@ def lstm(
     layer = _Layer(x, 4, r.shape[-1], _LSTM_ACTIVATIONS, **attrs)
     optional = b, sequence_lens, initial_h, initial_c, p
     return _lstm(layer, layer.products(w), layer.weights(r), None, optional, input_forget)
+
+
+@converts("DynamicQuantizeLSTM", domain="com.microsoft")
+def quantized_lstm(
+    x: Value, w: Value, r: Value, *rest: Value | None, input_forget: int = 0, **attrs: Any
+) -> list[Value]:
+    """The weights are bytes, with their axes exchanged. The hidden state is not rounded."""
+    *optional, w_scale, w_zero, r_scale, r_zero = rest
+    layer = _Layer(x, 4, r.shape[1], _LSTM_ACTIVATIONS, **attrs)
+    directions, columns = layer.directions, layer.columns
+    total = cell_count([directions, columns])
+
+    def by_column(given: Value | None, *shape: Expr) -> Value:
+        if given is None:
+            raise ModelError("the weights need scales and zero points")
+        given = reshaped(given, (directions, columns if given.ndim > 1 else ONE))
+        return reshaped(apply(movement.expand, given, shape=(directions, columns)), shape)
+
+    w = transposed(fitted(w, "W", directions, layer.depth, columns), (1, 0, 2))
+    codes, scale, zero = dynamic_quantize(x)
+    sums = integer_product(codes, zero, reshaped(w, (layer.depth, total)), by_column(w_zero, total))
+    products = scaled(sums, scale, by_column(w_scale, total))
+
+    r, r_zero = (
+        fitted(r, "R", directions, layer.width, columns),
+        by_column(r_zero, directions, ONE, columns),
+    )
+    if not r_zero.is_constant or r_zero.array.any():
+        r = subtract(converted(r, "int16"), converted(r_zero, "int16"))
+    by_gate = directions, layer.gates, layer.width
+    weights = transposed(reshaped(r, (directions, layer.width, *by_gate[1:])), (0, 2, 1, 3))
+    return _lstm(layer, products, weights, by_column(r_scale, *by_gate), optional, input_forget)

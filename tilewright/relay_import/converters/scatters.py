@@ -60,7 +60,7 @@ def scatter_elements(
 ) -> Value:
     axis = axis_in(data.ndim, axis)
     return _reduced(
-        lambda x, new, op: apply(scatter.scatter_elements, x, indices, new, axis=axis, op=op),
+        lambda x, new, op: apply(scatter.scatter_elements, x, indices, new, axis=axis, combiner=op),
         lambda x: apply(movement.gather_elements, x, indices, axis=axis),
         data,
         updates,
@@ -80,7 +80,7 @@ def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = 
         agree(*pair, "the updates do not fit")
     places, width = reshaped(indices, (cell_count(listed), depth)), cell_count(trailing)
     rows = _reduced(
-        lambda x, new, op: apply(scatter.scatter_slices, x, places, new, op=op),
+        lambda x, new, op: apply(scatter.scatter_slices, x, places, new, combiner=op),
         lambda x: apply(movement.gather_nd, x, places, shared=0),
         reshaped(data, (*leading, width)),
         reshaped(updates, (places.shape[0], width)),
