@@ -4,6 +4,7 @@ It takes random schedules of a 3x3 convolution (56x56, 64 channels) through each
 stands inside a network, in each variant, and as a model by itself.
 """
 
+import gc
 import statistics
 import tempfile
 import time
@@ -15,7 +16,9 @@ from tilewright import target
 from tilewright.build import BuiltModule
 from tilewright.driver.workload import load_workload
 from tilewright.lower import lower_func
-from tilewright.tuner.candidates import derive, start_builder
+from tilewright.tuner.builders import GC_THRESHOLD
+from tilewright.tuner.candidates import derive
+from tilewright.tuner.choices import Chooser
 from tilewright.tuner.features import features
 
 CANDIDATES = 40
@@ -27,7 +30,7 @@ NETWORK = Layer(
 
 
 def milliseconds(kernel, seed):
-    trace = derive(kernel, [], range(20), seed).trace
+    trace = derive(kernel, {}, seed).trace
     marks = [time.perf_counter()]
 
     def timed(result):
@@ -37,14 +40,14 @@ def milliseconds(kernel, seed):
     func = timed(kernel.replay(trace).func)
     lowered = timed(lower_func(func, target.host()))
     timed(BuiltModule({"main": lowered}, target.host(), threads=2))
-    timed(features(func, kernel.context))
+    timed(features(func, kernel.context, Chooser({})))
     steps = dict(zip(["replay", "lower", "compile", "features"], pairwise(marks), strict=True))
     steps["replay to compile"] = marks[0], marks[3]
     return {name: (end - start) * 1e3 for name, (start, end) in steps.items()}
 
 
 def main():
-    start_builder()
+    gc.set_threshold(GC_THRESHOLD)
     with tempfile.TemporaryDirectory() as folder:
         NETWORK.write(path := Path(folder) / "network.onnx")
         _, inner, _ = load_workload(path, None, target.host(), threads=2).tasks

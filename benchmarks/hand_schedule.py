@@ -8,7 +8,7 @@ from importlib import import_module
 import numpy as np
 
 import tilewright as tw
-from tilewright.driver.ceilings import peak_flops
+from tilewright.tuner.ceilings import peak_flops
 
 SIZE = 1024
 ROUNDS = 10  # each figure is the best of these, since other work can only slow a run down

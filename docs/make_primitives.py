@@ -9,7 +9,17 @@ from tilewright.schedule import Schedule
 from tilewright.schedule.trace import PRIMITIVES
 
 PAGE = Path(__file__).with_name("primitives.md")
-OTHER_MEMBERS = ["mod", "func", "get", "copy", "seed", "fork_seed", "show", "parameter_layouts"]
+OTHER_MEMBERS = [
+    "mod",
+    "func",
+    "get",
+    "copy",
+    "attempt",
+    "seed",
+    "fork_seed",
+    "show",
+    "parameter_layouts",
+]
 INTRODUCTION = """\
 # Schedule primitives
 

@@ -13,13 +13,13 @@ import tilewright as tw
 from tests.driver.networks import cnn, dense, transformer
 from tests.graph.models import Net, assert_close, reference
 from tests.helpers import assert_same_ir
+from tests.tuner.kernels import record_of
 from tilewright.cli import main
 from tilewright.driver.compiling import prepare
 from tilewright.lower import lower_func
 from tilewright.script import from_source
 from tilewright.target import host
-from tilewright.tuner.candidates import derive
-from tilewright.tuner.database import Database, Record
+from tilewright.tuner.database import Database
 
 MODEL, FEEDS = dense()
 
@@ -100,8 +100,7 @@ def test_printed_traces_replay_to_the_code_that_runs(command, network, tuned):
     onnx.save(network(symbolic=network is transformer)[0], "m.onnx")
     with Database("t.db", create=True) as database:
         for task in prepare("m.onnx").workload.tasks if tuned else ():
-            point = derive(task.kernels[-1], [], range(20), 1)
-            database.add(Record(task.kernels[-1], point.trace, point.decisions, 1.0))
+            database.add([record_of(task.kernels[-1], 1.0, seed=1)])
     traces, unscheduled, lowered = (
         command(f"show m.onnx --database t.db --stage {stage}")
         for stage in ("trace", "tir", "lowered")

@@ -18,32 +18,26 @@ from tests.graph.models import Net
 from tests.helpers import assert_same_output
 from tests.rpc.programs import SEGFAULT
 from tilewright import te
-from tilewright.driver import finals, tuning
+from tilewright.driver import finals
 from tilewright.errors import ArgumentError
 from tilewright.rpc.messages import Failed, Profiles
 from tilewright.script import from_source
-from tilewright.tuner import session
 
 
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "PATIENCE", 1)
-    monkeypatch.setattr(session, "GAIN", 0)
-    monkeypatch.setattr(session, "BATCH", 3)
-    monkeypatch.setattr(session.Session, "_search", _one_round)
-    monkeypatch.setattr(tuning, "PROFILE_SHARE", 0)
-    monkeypatch.setattr(tuning, "MAX_CHALLENGERS", 2)
+    monkeypatch.setattr(finals, "PROFILE_SHARE", 0)
+    monkeypatch.setattr(finals, "MAX_CHALLENGERS", 2)
 
     def tune(model, budget=600, **options):
-        return tw.tune(model, budget=budget, database=tune.database, **options)
+        return tw.tune(model, budget=budget, database=tune.database, search=one_round, **options)
 
     tune.database = tmp_path / "tuning.db"
     return tune
 
 
-def _one_round(self, progress, arm, search=session.Session._search):
-    search(self, progress, arm)
-    arm.idle_rounds = session.PATIENCE
+def one_round(space):
+    yield space.sample(8)[:3]
 
 
 def tuned_flags(compiled):
@@ -87,6 +81,18 @@ def test_constants_that_are_sliced_or_shared_survive_repacking(tune, monkeypatch
     model = net.model(whole, part, net.Gather(weights, net.input(np.array([2, 5]))))
     assert tune(model).problems == ()
     assert_runs_like_the_reference(tw.compile(model, database=tune.database), model, net.feeds)
+
+
+def test_winners_that_lose_when_they_are_timed_afresh_are_not_used(tune, monkeypatch):
+    def slow_champion(reply):
+        return Profiles((reply.steps[0], (1.0,) * len(reply.steps[0])))
+
+    answers = iter([last_build_wins, slow_champion])
+    rig_finals(monkeypatch, lambda reply: next(answers)(reply))
+    model, _ = dense(37)
+    result = tune(model)
+    assert result.tuned_ms == result.untuned_ms
+    assert tw.compile(model, database=tune.database).info.code == tw.compile(model).info.code
 
 
 def test_kernels_that_were_never_measured_are_not_tuned(tune):

@@ -102,10 +102,10 @@ def _check_kernel(kernel, rng, points):
     reference, expected = tw.build(kernel.func), [np.copy(x)[()] for x in arguments]
     reference(*expected)
     for _ in range(points):
-        candidate = derive(kernel, [], range(20), int(rng.integers(2**32)))
+        candidate = derive(kernel, {}, int(rng.integers(2**32)))
         assert len(candidate.features) == WIDTH
         decisions, trace = json.loads(json.dumps([candidate.decisions, candidate.trace]))
-        assert derive(kernel, decisions, [], 0).key == candidate.key
+        assert derive(kernel, decisions).point == candidate.point
         sch = kernel.replay(trace)
         actual = [
             packed(np.copy(x)[()], sch.parameter_layouts.get(place, ()))

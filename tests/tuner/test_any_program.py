@@ -18,7 +18,7 @@ def check(seed):
     kernel = Kernel("direct", func, Context(tw.target.host(), threads=2))
     arguments = random_arguments(func)
     expected = outputs_of(partial(tw.tir.interpret, func), arguments)
-    sch = kernel.replay(derive(kernel, [], range(20), seed).trace)
+    sch = kernel.replay(derive(kernel, {}, seed).trace)
     assert_same_arrays(outputs_of(tw.build(sch.mod), arguments), expected, 1e-4)
 
 

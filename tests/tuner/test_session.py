@@ -6,36 +6,35 @@ import time
 from functools import partial
 from itertools import count
 
+import numpy as np
 import pytest
+from rich.console import Console
 
-from tests.driver.networks import dense
 from tests.rpc.programs import DOUBLE, HANG, SEGFAULT, TRIPLE
-from tilewright.driver.workload import load_workload
-from tilewright.rpc.messages import Failed
+from tests.tuner.kernels import product, run_of, task_of
+from tilewright.rpc.messages import Failed, Measured
 from tilewright.script import from_source
-from tilewright.target import host
 from tilewright.tuner import builders as builders_module
 from tilewright.tuner import measure
-from tilewright.tuner.builders import Builders, OutOfTime
+from tilewright.tuner.builders import OutOfTime, open_builders
 from tilewright.tuner.candidates import compile_candidate, derive
 from tilewright.tuner.database import Database
 from tilewright.tuner.progress import render
+from tilewright.tuner.samples import sample_inputs
+from tilewright.tuner.search import descend, random_search
 from tilewright.tuner.selection import select
-from tilewright.tuner.session import Session
-from tilewright.tuner.stages import Context
-from tilewright.tuner.task import Kernel, Task
+from tilewright.tuner.session import Method, Session
 
 
 class InProcess:
-    """Builders that let `fault` answer for a call, and run out of time after some batches."""
+    """Builders that let `fault` answer for a call."""
 
-    def __init__(self, batches, fault=lambda call: None):
-        self.batches, self.fault = batches, fault
+    width = 1
 
-    def run(self, calls, deadline):
-        self.batches -= 1
-        if self.batches < 0:
-            raise OutOfTime
+    def __init__(self, fault=lambda call: None):
+        self.fault = fault
+
+    def run(self, calls):
         return [self.fault(call) or call() for call in calls]
 
 
@@ -46,106 +45,174 @@ def database(tmp_path):
 
 
 @pytest.fixture
-def task():
-    return load_workload(dense()[0], None, host(), 1, {"input0": (37, 48)}).tasks[0]
+def search(device, database):
+    def search(task, builders=None, seconds=600, **method):
+        run, builders = run_of(task.default), builders or InProcess()
+        session = Session(run, [task], device, builders, database, Method(**method))
+        session.run(time.monotonic() + seconds)
+        return session.standings[0], list(database.records(run))
+
+    return search
 
 
-def search(task, device, builders, database):
-    session = Session([task], device, builders, database)
-    session.run(time.monotonic() + 600)
-    return session.tasks[0]
+def with_knobs(source, **knobs):
+    """A task whose space has these choices, which change nothing."""
 
+    def rule(sch, context):
+        for name, size in knobs.items():
+            sch.sample_categorical(list(range(size)), [1] * size, name=name)
 
-def kernel_of(source):
-    return Kernel("direct", from_source(source), Context(host(), 1))
+    task = task_of(from_source(source))
+    task.default.rules = [rule]
+    return task
 
 
 def test_a_builder_that_raises_or_dies_costs_only_its_own_call():
     calls = [partial(abs, -1), partial(os._exit, 3), partial(int, "x"), partial(abs, -2)]
-    with Builders(2) as builders:
-        first, died, raised, last = builders.run(calls, math.inf)
+    with open_builders(None) as builders:
+        first, died, raised, last = builders.run(calls)
     assert (first, last) == (1, 2)
     assert died == Failed("build", "the compiler died")
     assert "ValueError" in raised.message
 
 
 def test_a_builder_that_hangs_is_stopped(monkeypatch):
-    with Builders(1) as builders:
-        with pytest.raises(OutOfTime):
-            builders.run([partial(time.sleep, 600)], time.monotonic() + 0.1)
-        assert builders.run([int], math.inf) == [0]
+    with open_builders(None) as builders:
         monkeypatch.setattr(builders_module, "BUILD_SECONDS", 0.1)
-        assert "still at work" in builders.run([partial(time.sleep, 600)], math.inf)[0].message
+        assert "still at work" in builders.run([partial(time.sleep, 600)])[0].message
+        monkeypatch.undo()
+        assert builders.run([int]) == [0]
+        builders.deadline = time.monotonic() + 0.1
+        with pytest.raises(OutOfTime):
+            builders.run([partial(time.sleep, 600)])
 
 
-def test_each_bad_candidate_costs_only_itself(device, database, monkeypatch):
+def test_each_bad_candidate_costs_only_itself(search, database, monkeypatch):
     monkeypatch.setattr(measure, "MIN_TIMEOUT_SECONDS", 1)
-    assert device.description
-    task = Task("double", [kernel_of(DOUBLE)])
-    session = Session([task], device, None, database)
-    (progress,) = session.tasks
-    results = [compile_candidate(kernel_of(text), []) for text in (SEGFAULT, HANG, TRIPLE)]
+    task = with_knobs(DOUBLE, x=5)
+    results = [compile_candidate(task_of(from_source(x)).default, []) for x in (SEGFAULT, HANG)]
+    results += [compile_candidate(task_of(from_source(TRIPLE)).default, [])]
     results += [Failed("build", "refused"), None]
-    session._builders = InProcess(9, lambda c: c.func is compile_candidate and results.pop(0))
-    founders = [partial(derive, task.kernels[0], [], [], 0)]
-    founders += [partial(_numbered, founders[0], number) for number in range(4)]
-    monkeypatch.setattr(progress.arms[0].search, "founders", lambda: founders)
-    session.run(time.monotonic() + 600, lambda: setattr(session._builders, "batches", 0))
-    assert [f.cause for f in progress.failures] == ["crash", "timeout", "wrong", "build"]
-    assert select(task, database).record.decisions == [3]
+    builders = InProcess(lambda call: call.func is compile_candidate and results.pop(0))
+    standing, records = search(
+        task, builders, search=lambda space: [space.derive({"x": x} for x in range(5))]
+    )
+    assert [record.cause for record in records] == ["crash", "timeout", "wrong", "build", None]
+    assert standing.failures == dict.fromkeys(["crash", "timeout", "wrong", "build"], 1)
+    assert select(task, database).record.decisions == {"x": 4}
 
 
-def _numbered(make, number):
-    candidate = make()
-    candidate.decisions = [number]
-    return candidate
+def test_when_nothing_builds_the_default_stays_and_that_is_said(search, database):
+    task = task_of(product())
+    refusing = InProcess(lambda call: call.func is compile_candidate and Failed("build", "no"))
+    standing, _ = search(task, refusing, trials=8)
+    assert standing.problems()[0].endswith("8 failed (build: no)")
+    assert "no schedule worked" in standing.problems()[1]
+    assert select(task, database).origin == "default"
 
 
-def test_when_nothing_builds_the_default_stays_and_that_is_said(task, device, database):
-    def refuse(call):
-        return call.func is compile_candidate and Failed("build", "no")
-
-    progress = search(task, device, InProcess(4, refuse), database)
-    assert progress.trials > 1
-    assert progress.problems()[0].endswith(f"{progress.trials} failed (build: no)")
-    assert "no schedule worked" in progress.problems()[1]
-    assert not select(task, database).tuned
-
-
-def test_a_point_that_cannot_be_derived_costs_only_itself(task, device, database):
+def test_a_point_that_cannot_be_derived_is_a_record_too(search):
     numbers = count()
-
-    def refuse(call):
-        return call.func is derive and next(numbers) == 2 and Failed("build", "no")
-
-    progress = search(task, device, InProcess(4, refuse), database)
-    assert len(progress.failures) == 1
-    assert progress.trials > 1
-
-
-def test_a_job_that_the_deadline_cuts_short_is_no_failure(device, database):
-    session = Session([Task("hang", [kernel_of(HANG)])], device, InProcess(9), database)
-    session.run(time.monotonic() + 0.3)
-    assert (session.tasks[0].trials, session.tasks[0].failures) == (0, [])
+    refusing = InProcess(
+        lambda c: c.func is derive and next(numbers) == 2 and Failed("build", "no")
+    )
+    standing, records = search(task_of(product()), refusing, trials=4)
+    assert (standing.trials, standing.failures) == (4, {"build": 1})
+    assert [record.message for record in records if record.cause] == ["no"]
 
 
-def test_a_second_run_goes_on_from_the_first(task, device, database):
-    first, second = (search(task, device, InProcess(4), database) for _ in range(2))
-    assert not first.failures + second.failures
-    before, after = ([r.decisions for r in run.arms[0].search.records] for run in (first, second))
-    repeated = [decisions for decisions in after if decisions in before]
-    best = [record.decisions for record in first.finalists(3)]
-    assert repeated == [before[0], *(decisions for decisions in best if decisions != before[0])]
-    assert len(after) > len(repeated)
+def test_a_job_that_the_deadline_cuts_short_is_no_failure(search):
+    standing, records = search(task_of(from_source(HANG)), seconds=0.3)
+    assert (standing.trials, standing.failures, records) == (0, {}, [])
 
 
-def test_the_table_shows_names_as_text(task, device, database):
-    from rich.console import Console
+def test_a_second_run_goes_on_from_the_first(search):
+    (first, before), (_, after) = (search(task_of(product()), trials=8) for _ in range(2))
+    assert [record.cause for record in before + after] == [None] * 16
+    repeated = {record.point for record in after} & {record.point for record in before}
+    assert repeated == {record.point for record in (first.default, *first.finalists(3))}
 
+
+def test_another_size_is_seeded_by_the_first(search, database):
+    first, _ = search(task_of(product()), trials=4)
+    database.crown([lent := next(r for r in first.finalists(4) if r.decisions)])
+    _, records = search(task_of(product(k=20)), trials=2)
+    assert records[1].decisions == lent.decisions
+
+
+@pytest.fixture
+def landscape(monkeypatch):
+    """Times that follow from the decisions, on a machine whose pace drifts."""
+    calls = count()
+
+    def build(call):
+        if call.func is compile_candidate:
+            binary = measure.compile_reference(call.args[0])
+            binary.decisions = [keywords["decision"] for _, _, keywords, _ in call.args[1]]
+            return binary
+        return None
+
+    def time_of(bench, binary, best, deadline):
+        cost = 1 + sum(abs(x - 5) / 10 for x in binary.decisions)
+        return Measured(cost * 1e-3 * (1.5 if next(calls) // 50 % 2 else 1))
+
+    monkeypatch.setattr(measure.Bench, "measure", time_of)
+    return InProcess(build)
+
+
+def test_the_search_finds_the_best_of_many_points_and_then_stops(search, landscape):
+    standing, records = search(with_knobs(DOUBLE, a=9, b=9, c=9, d=9), landscape)
+    assert standing.finalists(1)[0].decisions == dict.fromkeys("abcd", 5)
+    assert len({record.point for record in records}) == len(records) < 400
+    assert any(record.predicted for record in records)
+
+
+def test_descent_alone_walks_downhill(search, landscape):
+    standing, _ = search(with_knobs(DOUBLE, a=7, b=7), landscape, search=descend)
+    assert standing.finalists(1)[0].decisions == {"a": 5, "b": 5}
+
+
+def test_random_search_ends_when_its_space_is_used_up(search, landscape):
+    standing, _ = search(with_knobs(DOUBLE, a=2, b=2), landscape, search=random_search)
+    assert standing.trials == 4
+
+
+LOOKUP = """
+@T.prim_func
+def main(ids: T.Buffer((500,), "int64"), table: T.Buffer((7,)), y: T.Buffer((500,))):
+    for i in range(500):
+        y[i] = T.log(table[ids[i]])
+"""
+LONG_SUM = """
+@T.prim_func
+def main(x: T.Buffer((3000000,)), total: T.Buffer((1,))):
+    total[0] = T.float32(0)
+    for i in range(3000000):
+        total[0] += x[i] * x[i]
+"""
+
+
+def test_made_up_indices_are_valid_and_varied():
+    assert set(next(sample_inputs(task_of(from_source(LOOKUP)).default))[0]) == set(range(7))
+
+
+def test_the_reference_has_no_nan_to_hide_behind(search):
+    standing, _ = search(task_of(from_source(LOOKUP)), trials=1)
+    (expected,) = standing.arms[0].timekeeper.bench._expected.values()
+    assert np.isfinite(np.frombuffer(expected.data, np.float32)).all()
+
+
+def test_a_long_sum_is_not_judged_by_a_rough_one(search):
+    standing, _ = search(task_of(from_source(LONG_SUM)), trials=1)
+    assert math.isfinite(standing.best_seconds)
+
+
+def test_the_table_shows_names_as_text(search):
+    task = task_of(product())
     task.name = "[bold]dense"
-    progress = search(task, device, InProcess(2), database)
+    standing, _ = search(task, trials=1)
     console = Console(width=100)
     with console.capture() as capture:
-        console.print(render([progress], 3, 10))
+        console.print(render([standing], 3, 10))
     assert "[bold]dense" in capture.get()
     assert "3 of 10 s, 1 trials" in capture.get()

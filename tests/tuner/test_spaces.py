@@ -16,5 +16,5 @@ def test_points_of_a_space_compute_what_the_kernel_does(kind, seed):
 def test_features_tell_schedules_apart_with_no_lowering(monkeypatch):
     kernel = load_workload(cnn()[0], None, host(), 2).tasks[0].kernels[0]
     monkeypatch.delattr(candidates, "lower_func")
-    rows = [candidates.derive(kernel, [], range(20), seed).features for seed in range(6)]
+    rows = [candidates.derive(kernel, {}, seed).features for seed in range(6)]
     assert len(set(map(tuple, rows))) > 1

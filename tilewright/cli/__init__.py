@@ -2,6 +2,7 @@
 
 import sys
 
+from tilewright.cli import records  # noqa: F401 (it adds its commands)
 from tilewright.cli.commands import app
 from tilewright.errors import Error
 

@@ -53,7 +53,7 @@ def benchmark(
 
 
 def _profile(model: Model, inputs: Mapping[str, Array], seconds: float) -> dict[str, Any]:
-    from tilewright.driver.ceilings import peak_flops, read_bandwidth
+    from tilewright.tuner.ceilings import peak_flops, read_bandwidth
 
     times = np.median(_repeat(lambda: model.profile(inputs), seconds), axis=0).tolist()
     peak = peak_flops(model.threads)

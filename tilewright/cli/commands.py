@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs, so that running a module loads no compiler."""
 
 import json
+import signal
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -60,19 +61,32 @@ def tune(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also compile, to this module.")
     ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="The key of the tracker's devices to measure on.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(help="The address of a Dask scheduler, to build on its workers.")
+    ] = None,
+    trials: Annotated[int | None, typer.Option(help="Measure at most this many.")] = None,
     as_json: Json = False,
 ) -> None:
     """Search for fast schedules, and keep them for `compile`."""
+    from tilewright.driver.tuning import TuningInterrupted
+
     check_writable(output)
-    shapes = parse_shapes(shape)
-    result = tw.tune(
-        model, shapes, parse_budget(budget), database, threads, typical=parse_shapes(typical)
-    )
+    shapes, seconds, status = parse_shapes(shape), parse_budget(budget), 0
+    options = {"typical": parse_shapes(typical), "cluster": cluster, "trials": trials}
+    try:
+        result = tw.tune(model, shapes, seconds, database, threads, device=device, **options)
+    except TuningInterrupted as interruption:
+        result, status = interruption.result, 128 + signal.SIGINT
     facts, text = asdict(result), str(result)
     if output:
-        saved, line = _save(tw.compile(model, shapes, database, threads), output)
+        threads = result.threads if device else threads
+        saved, line = _save(tw.compile(model, shapes, database, threads, result.target), output)
         facts, text = facts | saved, f"{text}\n{line}"
     _print(facts, text, as_json)
+    raise typer.Exit(status)
 
 
 @app.command()

@@ -4,31 +4,37 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, overload
 
-from tilewright.driver.finals import MAX_CHALLENGERS, Finals
+from tilewright.driver.finals import Finals
 from tilewright.driver.workload import Shapes, Source, Workload, load_workload
 from tilewright.errors import ArgumentError
 from tilewright.rpc import Pool, open_pool
-from tilewright.rpc.jobs import KEPT_BYTES
 from tilewright.runtime.threads import thread_count
 from tilewright.schedule import Schedule
-from tilewright.tir import IRModule, PrimFunc, verify
-from tilewright.tuner.builders import Builders
-from tilewright.tuner.database import Database
+from tilewright.target import Target
+from tilewright.tir import IRModule, PrimFunc
+from tilewright.tuner.builders import Builders, open_builders
+from tilewright.tuner.cost_model import CostModel
+from tilewright.tuner.database import Database, Location
+from tilewright.tuner.functions import function_task
 from tilewright.tuner.progress import live_progress
-from tilewright.tuner.selection import select
-from tilewright.tuner.session import Session, TaskProgress
-from tilewright.tuner.stages import Context
-from tilewright.tuner.task import Kernel, Task
+from tilewright.tuner.records import Run
+from tilewright.tuner.search import Search
+from tilewright.tuner.selection import recorded_selection, select
+from tilewright.tuner.session import Method, Session
+from tilewright.tuner.space import Rule
+from tilewright.tuner.task import Task
 
 DEFAULT_BUDGET = 120
-FINALS_SHARE = 0.2  # of the budget, at most
-PROFILE_SHARE = 0.04
-CLOSING_SHARE, MAX_CLOSING_SECONDS = 0.05, 0.5  # for stopping the processes
+CLOSING_SHARE, MAX_CLOSING_SECONDS = 0.05, 0.3  # for stopping the processes
+FINALISTS = 4  # of a function, besides its default
+FINALS_SHARE, MAX_FINALS_SECONDS = 0.07, 5
 
 
 @dataclass(frozen=True)
@@ -41,147 +47,193 @@ class TuningResult:
     untuned_ms: float | None
     tuned_ms: float | None
     problems: tuple[str, ...]
+    target: Target  # what `compile` must be given to use the records of another machine
+    threads: int
 
     def __str__(self) -> str:
         line = f"measured {self.trials} schedules of {self.kernels} kernels in {self.seconds:.0f} s"
         if self.tuned_ms is not None:
-            line += f": {self.untuned_ms:.3f} ms untuned, {self.tuned_ms:.3f} ms tuned"
+            line += f": {self.untuned_ms:.4g} ms untuned, {self.tuned_ms:.4g} ms tuned"
         return "\n".join([line, *self.problems])
 
 
-_Path = str | os.PathLike[str] | None
+class TuningInterrupted(KeyboardInterrupt):
+    """Ctrl-C during `tune`. `result` is what it would have returned, had its time ended then."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__()
+        self.result = result
 
 
 @overload
-def tune(
-    model: PrimFunc | IRModule,
-    shapes: None = None,
-    budget: float = ...,
-    database: _Path = ...,
-    threads: int | None = ...,
-    *,
-    typical: Mapping[str, int] | None = ...,
-    progress: bool = ...,
-    device: str | None = ...,
-) -> Schedule: ...
+def tune(model: PrimFunc | IRModule, *args: Any, **options: Any) -> Schedule: ...
 @overload
-def tune(
-    model: Source,
-    shapes: Shapes | None = ...,
-    budget: float = ...,
-    database: _Path = ...,
-    threads: int | None = ...,
-    *,
-    typical: Shapes | None = ...,
-    progress: bool = ...,
-    device: str | None = ...,
-) -> TuningResult: ...
-def tune(
+def tune(model: Source, *args: Any, **options: Any) -> TuningResult: ...
+def tune(  # type: ignore[misc]
     model: Source | PrimFunc | IRModule,
     shapes: Shapes | None = None,
     budget: float = DEFAULT_BUDGET,
-    database: _Path = None,
+    database: Location = None,
     threads: int | None = None,
     *,
     typical: Mapping[str, Any] | None = None,
-    progress: bool = True,
     device: str | None = None,
+    cluster: str | Executor | None = None,
+    space: Callable[[Schedule], object] | None = None,
+    rules: Sequence[Rule] | None = None,
+    cost_model: CostModel | None = None,
+    search: Search | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
 ) -> Schedule | TuningResult:
     """Search for fast schedules for at most `budget` seconds, and keep them in `database`.
 
     For an ONNX model, `compile` then finds them there. For a function, the best is returned.
-    Symbolic sizes are measured at `typical`: shapes by input for a model, and values by the name
-    of the size for a function. `progress` shows a live table if there is a terminal. `device` is
-    the key of a tracker's devices to measure on, in place of this machine.
+    Ctrl-C keeps the best so far, and raises a `KeyboardInterrupt` with it as its `result`.
+
+    typical: where symbolic sizes are measured: shapes by input, or a function's sizes by name.
+    device: the key of a tracker's devices to measure on, in place of this machine.
+    cluster: where to build candidates: a Dask scheduler's address, or any `Executor`.
+    space: a function that schedules and calls the samplers, in place of our rules.
+    rules, cost_model, search: replacements for those in `tilewright.tuner`.
+    trials: how many candidates to measure at most.
+    progress: whether to show a live table, if there is a terminal.
     """
     if not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise ArgumentError(f"budget must be a positive number of seconds, not {budget!r}")
-    started = time.monotonic()
-    with ExitStack() as stack:
+    if trials is not None and not (isinstance(trials, int) and trials > 0):
+        raise ArgumentError(f"trials must be a positive whole number, not {trials!r}")
+    if isinstance(model, PrimFunc | IRModule) and shapes is not None:
+        raise ArgumentError("a function takes `typical` instead of `shapes`")
+    rules, started = _rules(space, rules), time.monotonic()
+    with ExitStack() as stack, ExitStack() as building:
         records = stack.enter_context(Database(database, create=True))
-        builders = stack.enter_context(Builders(thread_count()))
-        pool = stack.enter_context(open_pool(device))
-        threads = thread_count(pool.description.threads if threads is None else threads)
-        run = _Run(pool, builders, records, started, budget, progress)
+        builders = building.enter_context(open_builders(cluster))
+        devices = stack.enter_context(open_pool(device))
+        target = devices.description.target
+        threads = thread_count(devices.description.threads if threads is None else threads)
+        run = Run(device=target.identity, threads=threads, name="", budget=budget, tasks=[])
+        run.at -= time.monotonic() - started
+        method = Method(search, cost_model, trials, seed)
+        tuning = _Tuning(run, started, devices, builders, building.close, records, method, progress)
         if isinstance(model, PrimFunc | IRModule):
-            return run.tune_function(_function_task(model, shapes, typical or {}, pool, threads))
-        return run.tune_model(
-            load_workload(model, shapes, pool.description.target, threads, typical)
-        )
+            task = function_task(model, target, threads, typical)
+            task.kernels[0].rules, run.name = rules, task.name
+            return tuning.of_function(task)
+        workload = load_workload(model, shapes, target, threads, typical)
+        for kernel in (kernel for task in workload.tasks for kernel in task.kernels):
+            kernel.rules = rules
+        run.name = _name_of(model)
+        return tuning.of_model(workload)
 
 
-def _function_task(
-    program: PrimFunc | IRModule,
-    shapes: object,
-    typical: Mapping[str, int],
-    device: Pool,
-    threads: int,
-) -> Task:
-    functions = list(IRModule.from_expr(program).values())
-    if len(functions) != 1 or shapes is not None:
-        raise ArgumentError("tune takes one function, and for it `typical` instead of `shapes`")
-    verify(func := functions[0])
-    variables = {var.name: var for var in func.variables}
-    if unknown := [name for name in typical if name not in variables]:
-        raise ArgumentError(f"{func.name} has no size {unknown[0]!r}, only {list(variables)}")
-    if wrong := [name for name, value in typical.items() if not isinstance(value, int)]:
-        raise ArgumentError(f"the typical value of {wrong[0]!r} must be a whole number")
-    sizes = {variables[name]: value for name, value in typical.items()}
-    return Task(
-        func.name, [Kernel("direct", func, Context(device.description.target, threads, sizes))]
-    )
+def _rules(
+    space: Callable[[Schedule], object] | None, rules: Sequence[Rule] | None
+) -> Sequence[Rule] | None:
+    if space is not None and rules is not None:
+        raise ArgumentError("give `space` or `rules`, not both")
+    if not isinstance(given := rules or (), Sequence) or not all(map(callable, given)):
+        raise ArgumentError("rules must be a list of functions of a schedule and a context")
+    if space is None:
+        return rules
+    if not callable(space):
+        raise ArgumentError("space must be a function of a schedule")
+    return [lambda sch, _: space(sch)]
+
+
+def _name_of(model: Source) -> str:
+    if isinstance(model, str | os.PathLike):
+        return os.fsencode(Path(model).name).decode(errors="replace")
+    return str(model.graph.name)
 
 
 @dataclass
-class _Run:
-    device: Pool
-    builders: Builders
-    database: Database
+class _Tuning:
+    run: Run
     started: float
-    budget: float
+    devices: Pool
+    builders: Builders
+    stop_builders: Callable[[], None]
+    database: Database
+    method: Method
     progress: bool
 
     @property
     def _deadline(self) -> float:
-        return self.started + self.budget - min(self.budget * CLOSING_SHARE, MAX_CLOSING_SECONDS)
+        budget = self.run.budget
+        return self.started + budget - min(budget * CLOSING_SHARE, MAX_CLOSING_SECONDS)
 
-    def _search(self, tasks: list[Task], reserve: float, cold_bytes: int = 0) -> list[TaskProgress]:
-        session = Session(tasks, self.device, self.builders, self.database, cold_bytes)
-        with live_progress(session.tasks, self.started, self.budget, self.progress) as refresh:
-            session.run(self._deadline - reserve, refresh)
-        return session.tasks
-
-    def tune_function(self, task: Task) -> Schedule:
-        tasks = self._search([task], reserve=0)
-        if finalists := tasks[0].finalists(1):
-            self.database.crown(finalists[0])
-        else:
-            warnings.warn("\n".join(_problems(tasks)), stacklevel=3)
-        return select(task, self.database).schedule
-
-    def tune_model(self, workload: Workload) -> TuningResult:
-        finals = Finals(workload, self.device)
-        each, profiling = finals.build_seconds * 1.3, self.budget * PROFILE_SHARE
-        challengers = int((self.budget * FINALS_SHARE - profiling) / each) - 1
-        room = KEPT_BYTES // (2 * finals.weight_bytes + 1)  # for all builds' weights on the device
-        challengers = max(1, min(challengers, room, MAX_CHALLENGERS))
-        # Without a search there would be no finalists, so it gets half of what is left at least.
-        reserve = min((challengers + 1) * each + profiling, (self._deadline - time.monotonic()) / 2)
-        tasks = self._search(workload.tasks, max(reserve, 0), finals.weight_bytes)
-        deadline = min(self._deadline, time.monotonic() + reserve)
-        verdict = finals.run(tasks, self.database, challengers, deadline)
-        return TuningResult(
-            kernels=len(tasks),
-            trials=sum(each.trials for each in tasks),
-            seconds=time.monotonic() - self.started,
-            untuned_ms=verdict.untuned and verdict.untuned * 1e3,
-            tuned_ms=verdict.tuned and verdict.tuned * 1e3,
-            problems=(*_problems(tasks), *verdict.problems),
+    def _session(self, tasks: Sequence[Task], cold_bytes: int = 0) -> Session:
+        return Session(
+            self.run, tasks, self.devices, self.builders, self.database, self.method, cold_bytes
         )
 
+    def _search(self, session: Session, reserve: float) -> None:
+        with live_progress(session.standings, self.started, self.run.budget, self.progress) as draw:
+            session.run(self._deadline - reserve, draw)
+        self.stop_builders()  # some may still be at work, on the cores that the finals need
 
-def _problems(tasks: list[TaskProgress]) -> list[str]:
-    problems = [line for each in tasks for line in each.problems()]
-    if unreached := sum(not each.trials and not each.failures for each in tasks):
-        problems.append(f"time ran out before {unreached} of {len(tasks)} kernels were measured")
-    return problems
+    @contextmanager
+    def _keeping(self, session: Session, result: Callable[[], object]) -> Iterator[None]:
+        """However the run ends, its summary is stored. Ctrl-C crowns the leaders."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            session.crown_leaders()
+            raise TuningInterrupted(result()) from None
+        finally:
+            self.run.seconds = time.monotonic() - self.started
+            self.database.add([self.run])
+
+    def of_function(self, task: Task) -> Schedule:
+        session = self._session([task])
+        ((arm,),), (summary,) = (each.arms for each in session.standings), self.run.tasks
+
+        def best() -> Schedule:
+            won = [trial.record for trial in (arm.default, *arm.space.leaders) if trial]
+            if winner := next((record for record in won if record.won), None):
+                return recorded_selection(task, winner).schedule
+            return select(task, self.database).schedule
+
+        with self._keeping(session, best):
+            reserve = min(self.run.budget * FINALS_SHARE, MAX_FINALS_SECONDS)
+            self._search(session, reserve)
+            finalists = dict.fromkeys(t for t in (arm.default, *arm.space.leaders[:FINALISTS]) if t)
+            deadline = min(self._deadline, time.monotonic() + reserve)
+            if times := arm.timekeeper.in_turn(list(finalists), deadline):
+                self.database.crown([(winner := min(times, key=times.__getitem__)).record])
+                summary.tuned, summary.untuned = (
+                    times[winner],
+                    arm.default and times.get(arm.default),
+                )
+            else:
+                warnings.warn("\n".join(session.problems()), stacklevel=3)
+        return best()
+
+    def of_model(self, workload: Workload) -> TuningResult:
+        finals = Finals(workload, self.devices, self.run.budget)
+        session = self._session(workload.tasks, finals.weight_bytes)
+
+        def result(*problems: str) -> TuningResult:
+            def total(times: Sequence[float | None]) -> float | None:
+                pairs = zip(self.run.tasks, times, strict=True)
+                return sum(task.calls * (each or 0) for task, each in pairs) * 1e3 or None
+
+            return TuningResult(
+                kernels=len(workload.tasks),
+                trials=sum(each.trials for each in session.standings),
+                seconds=time.monotonic() - self.started,
+                untuned_ms=total([task.untuned for task in self.run.tasks]),
+                tuned_ms=total([task.tuned for task in self.run.tasks]),
+                problems=(*session.problems(), *problems),
+                target=workload.context.target,
+                threads=self.run.threads,
+            )
+
+        with self._keeping(session, lambda: result("interrupted: the best so far is kept")):
+            # Without a search there would be no finalists, so it gets half of the time at least.
+            reserve = max(min(finals.seconds, (self._deadline - time.monotonic()) / 2), 0)
+            self._search(session, reserve)
+            deadline = min(self._deadline, time.monotonic() + reserve)
+            return result(*finals.run(session, self.run, self.database, deadline))

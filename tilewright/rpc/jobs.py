@@ -1,7 +1,5 @@
 """Checking and timing code on the device."""
 
-import itertools
-import statistics
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +9,7 @@ import numpy as np
 from tilewright.errors import RPCError
 from tilewright.rpc import messages
 from tilewright.rpc.messages import Output, ProfileModels, Reply, Request, RunKernel, Stored
+from tilewright.rpc.timing import typical_seconds
 from tilewright.runtime.arrays import Array, agree, aligned_empty, numpy_dtype, on_huge_pages
 from tilewright.runtime.function import Function
 from tilewright.runtime.loader import Library
@@ -21,8 +20,6 @@ from tilewright.target import host
 
 KEPT_BYTES = 2 << 30  # of uploaded arrays, besides those of the running job
 MAX_COLD_BYTES = 128 << 20  # more than any cache that one core reaches
-TIMING_SECONDS = 0.008
-MIN_CALLS, MAX_CALLS = 5, 200
 MIN_ROUNDS = 3
 MIN_MODEL_RUNS = 1 + 3 * MIN_ROUNDS  # of each model that is profiled
 
@@ -80,8 +77,24 @@ class Runner:
                     return messages.Failed("wrong", f"{parameter.name} differs from the reference")
         if unchecked:
             return messages.Outputs(tuple(unchecked))
-        calls = (function.bind(*self._chilled(arguments, job)) for _ in itertools.count())
-        return messages.Measured(_typical_seconds(calls, job.hopeless))
+        return messages.Measured(
+            typical_seconds(self._calls(function, arguments, job), job.hopeless)
+        )
+
+    def _calls(
+        self, function: Function, arguments: Sequence[Array | float], job: RunKernel
+    ) -> Iterator[Callable[[], None]]:
+        """Endless calls. What a kernel updates is put back, or it could decay to denormals."""
+        updated = [
+            (np.asarray(array), self._array(output.initial))
+            for array, output in zip(arguments, job.arguments, strict=True)
+            if isinstance(output, Output) and output.is_updated
+        ]
+        call = function.bind(*arguments)
+        while True:
+            for array, initial in updated:
+                array[...] = initial
+            yield function.bind(*self._chilled(arguments, job)) if job.cold else call
 
     def _chilled(self, arguments: Sequence[Array | float], job: RunKernel) -> list[Array | float]:
         """The arguments, with numbers that have left the caches in place of the weights.
@@ -132,16 +145,3 @@ def _stored_arrays(job: RunKernel | ProfileModels) -> Iterator[Stored]:
             (argument.initial, argument.expected) if isinstance(argument, Output) else (argument,)
         )
         yield from (part for part in parts if isinstance(part, Stored))
-
-
-def _typical_seconds(calls: Iterator[Callable[[], None]], hopeless: float | None) -> float:
-    times: list[float] = []
-    while len(times) < MAX_CALLS and (len(times) < MIN_CALLS or sum(times) < TIMING_SECONDS):
-        call = next(calls)
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-        if hopeless and len(times) >= 2 and min(times) > hopeless:
-            return min(times)
-    # Noise only ever adds time, so the lower quartile is steadier than the median.
-    return statistics.quantiles(times, method="inclusive")[0]

@@ -30,6 +30,7 @@ class Output(_Message, frozen=True):
 
     initial: Stored
     expected: Stored | None
+    is_updated: bool = False  # whether the kernel may read what was there
 
 
 class Describe(_Message, frozen=True):

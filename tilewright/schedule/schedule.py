@@ -9,6 +9,7 @@ from tilewright.schedule.primitives import (
     blocks,
     cache,
     consumers,
+    inference,
     inline,
     intrinsics,
     layout,
@@ -153,6 +154,8 @@ class Schedule(State):
 
     decompose_padding = padding.decompose_padding
     pad_einsum = padding.pad_einsum
+
+    infer_blocks = inference.infer_blocks
 
     blockize = blocks.blockize
     tensorize = intrinsics.tensorize

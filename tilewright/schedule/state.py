@@ -6,13 +6,14 @@ import copy
 import functools
 import numbers
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, ScheduleError
 from tilewright.schedule.handles import BlockRV, Handle, LoopRV
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import Site, paths
@@ -52,6 +53,16 @@ class State:
         twin = copy.copy(self)
         twin.trace, twin.random = Trace(self.trace.steps), random.Random(self.random.random())
         return twin
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """A `with` block in which a refused step undoes all the block's steps, and ends it."""
+        before, steps = dict(vars(self)), len(self.trace.steps)
+        try:
+            yield
+        except ScheduleError:
+            vars(self).update(before)
+            del self.trace.steps[steps:]
 
     @property
     def func(self) -> PrimFunc:

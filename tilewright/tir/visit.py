@@ -84,6 +84,12 @@ def find_all(stmt: Stmt, kind: type[_Stmt]) -> list[_Stmt]:
     return [found for found in walk(stmt) if isinstance(found, kind)]
 
 
+def is_straight(stmt: Stmt) -> bool:
+    """Whether `stmt` stores, and has no loop, block, allocation or call for effect."""
+    kinds = set(map(type, walk(stmt)))
+    return Store in kinds and kinds <= {Store, Seq, Let, If}
+
+
 def subexpressions(expr: Expr) -> Iterator[Expr]:
     """`expr` and each distinct expression inside it, left to right, outermost first."""
     pending, seen = [expr], set()

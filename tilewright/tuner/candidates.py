@@ -1,33 +1,35 @@
 """Making and compiling candidates. These functions run in the builders' processes."""
 
-import gc
 import json
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 from tilewright.build import BuiltModule
 from tilewright.lower import lower_func
 from tilewright.runtime.abi import Signature
 from tilewright.schedule import Schedule
 from tilewright.tir.index_map import IndexMap
+from tilewright.tuner.choices import Choice, Chooser
 from tilewright.tuner.features import features
-from tilewright.tuner.space import generate, likeliest
-from tilewright.tuner.task import Kernel, TraceJSON
+from tilewright.tuner.records import Decisions, TraceJSON
+from tilewright.tuner.space import generate
+from tilewright.tuner.task import Kernel, text_hash
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     """A point of a kernel's space."""
 
-    decisions: list[Any]
+    digest: str  # of the kernel
+    decisions: Decisions
+    choices: dict[str, Choice]  # every one that was made on the way, by name
     trace: TraceJSON
     features: list[float]
 
-    @property
-    def key(self) -> str:
-        return json.dumps(self.decisions)
+    @cached_property
+    def point(self) -> str:
+        return text_hash(json.dumps(self.trace))
 
 
 @dataclass
@@ -39,37 +41,21 @@ class Binary:
     layouts: dict[int, list[IndexMap]]
 
 
-def start_builder() -> None:
-    gc.set_threshold(100_000)  # passes make short-lived nodes, which counting references frees
+def derive(kernel: Kernel, decisions: Decisions, seed: int | None = None) -> Candidate:
+    """The point with these decisions. The others are the likeliest, or sampled from `seed`."""
+    chooser = Chooser(decisions, None if seed is None else random.Random(seed))
+    return _candidate(kernel, generate(kernel.func, kernel.context, chooser, kernel.rules), chooser)
 
 
-def derive(kernel: Kernel, parent: Sequence[Any], changes: Sequence[int], seed: int) -> Candidate:
-    """The candidate that decides as `parent` did, except at the places in `changes`.
-
-    A changed decision alters later options. Where the parent's is gone, the likeliest is taken.
-    """
-    rng = random.Random(seed)
-    decisions: list[Any] = []
-
-    def decide(name: str, options: Sequence[Any], weights: Sequence[float]) -> int:
-        place = len(decisions)
-        inherited = [i for i, option in enumerate(options) if [option] == parent[place : place + 1]]
-        others = [i for i in range(len(options)) if i not in inherited]
-        if place in changes and others:
-            # Flatter than the estimate, which is what the search is there to correct.
-            (chosen,) = rng.choices(others, [weights[i] ** 0.5 + 1e-3 for i in others])
-        else:
-            chosen = inherited[0] if inherited else likeliest(name, options, weights)
-        decisions.append(options[chosen])
-        return chosen
-
-    sch = generate(kernel.func, kernel.context, decide)
-    return Candidate(decisions, sch.trace.as_json(), features(sch.func, kernel.context))
+def recall(kernel: Kernel, decisions: Decisions, trace: TraceJSON) -> Candidate:
+    """What an earlier run recorded, even if it was in another space than today's."""
+    generate(kernel.func, kernel.context, chooser := Chooser(decisions))
+    return _candidate(kernel, kernel.replay(trace), chooser)
 
 
-def recall(kernel: Kernel, decisions: list[Any], trace: TraceJSON) -> Candidate:
-    """The candidate that an earlier run recorded."""
-    return Candidate(decisions, trace, features(kernel.replay(trace).func, kernel.context))
+def _candidate(kernel: Kernel, sch: Schedule, chooser: Chooser) -> Candidate:
+    row = features(sch.func, kernel.context, chooser)
+    return Candidate(kernel.digest, chooser.decisions, chooser.choices, sch.trace.as_json(), row)
 
 
 def compile_candidate(kernel: Kernel, trace: TraceJSON) -> Binary:

@@ -1,53 +1,51 @@
 """Tuning records, in SQLite."""
 
-import json
 import os
 import sqlite3
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+import msgspec
 from platformdirs import user_data_path
 
 from tilewright.errors import ArgumentError
-from tilewright.tuner.task import Kernel, TraceJSON
+from tilewright.tuner.records import FORMAT, Record, Run
+from tilewright.tuner.task import Kernel
 
-FORMAT = 1
+Location = str | os.PathLike[str] | None
+_Row = TypeVar("_Row", Record, Run)
 _APPLICATION_ID = 0x54574442  # "TWDB"
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS records (
-    id INTEGER PRIMARY KEY,
-    digest TEXT NOT NULL,     -- of the unscheduled kernel
-    device TEXT NOT NULL,
-    threads INTEGER NOT NULL,
-    trace TEXT NOT NULL,      -- JSON
-    decisions TEXT NOT NULL,  -- JSON: what the samplers chose, from which a search can go on
-    seconds REAL,             -- null if it failed
-    failure TEXT,
-    won REAL                  -- when it last beat the other finalists, in seconds since 1970
+CREATE TABLE IF NOT EXISTS runs (
+    id TEXT PRIMARY KEY, at REAL, device TEXT, threads INTEGER,
+    name TEXT, budget REAL, seconds REAL, tasks TEXT
 );
-CREATE INDEX IF NOT EXISTS by_kernel ON records (digest, device, threads);
+CREATE TABLE IF NOT EXISTS records (
+    id TEXT PRIMARY KEY, at REAL, device TEXT, threads INTEGER,
+    run TEXT, digest TEXT, family TEXT, point TEXT, seconds REAL, predicted REAL, won REAL,
+    cause TEXT, message TEXT, extents TEXT, decisions TEXT, features TEXT, trace TEXT
+);
+CREATE INDEX IF NOT EXISTS by_kernel ON records (digest, threads);
+CREATE INDEX IF NOT EXISTS by_family ON records (family, threads);
+CREATE INDEX IF NOT EXISTS by_run ON records (run);
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-
-
-@dataclass(eq=False)
-class Record:
-    """One measured schedule of a kernel."""
-
-    kernel: Kernel
-    trace: TraceJSON
-    decisions: list[Any]
-    seconds: float | None
-    failure: str | None = None
-    won: float | None = None
-    id: int | None = None
+_TABLES = {Record: "records", Run: "runs"}
+_JSON_COLUMNS = frozenset({"extents", "decisions", "features", "trace", "tasks"})
+# A row that is met again brings what has been learned since: a later win, or the end of a run.
+_MERGING = {
+    Record: "won = excluded.won WHERE excluded.won > coalesce(won, 0)",
+    Run: "seconds = excluded.seconds, tasks = excluded.tasks WHERE seconds IS NULL",
+}
+_HERE = "device = :device AND threads = :threads"
+_BEST_FIRST = "seconds IS NOT NULL ORDER BY won DESC, seconds"
 
 
 def default_path() -> Path:
@@ -55,20 +53,25 @@ def default_path() -> Path:
 
 
 class Database:
-    """Records by kernel, device and thread count. Each is on disk as soon as it is added."""
+    """Each change is on disk as soon as it is made. Threads and processes may share one."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, *, create: bool) -> None:
+    def __init__(self, path: Location, *, create: bool) -> None:
         """Without `create`, the default database may be absent, and then it is empty."""
         self.path = default_path() if path is None else Path(path)
+        self._turn = threading.RLock()
         absent = not create and not self.path.exists()
         if absent and path is not None:
             raise ArgumentError(f"there is no tuning database at {path}")
-        with self._explained():
+        with self._access():
             if create:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(
-                ":memory:" if absent else self.path, 60, isolation_level=None
+                ":memory:" if absent else self.path,
+                timeout=60,
+                isolation_level="IMMEDIATE",
+                check_same_thread=False,
             )
+            self._db.row_factory = sqlite3.Row
             self._check_format()
 
     def _check_format(self) -> None:
@@ -86,51 +89,122 @@ class Database:
             )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _access(self) -> Iterator[None]:
         try:
-            yield
-        except (sqlite3.Error, OSError, json.JSONDecodeError) as error:
+            with self._turn:
+                yield
+        except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
             raise ArgumentError(f"cannot use the tuning database {self.path}: {error}") from error
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._db.close()
+        with self._turn:
+            self._db.close()
 
-    def add(self, record: Record) -> None:
-        fields = (
-            json.dumps(record.trace),
-            json.dumps(record.decisions),
-            record.seconds,
-            record.failure,
-        )
-        with self._explained():
-            record.id = self._db.execute(
-                "INSERT INTO records (digest, device, threads, trace, decisions, seconds, failure)"
-                " VALUES (?, ?, ?, ?, ?, ?, ?)",
-                (*_key(record.kernel), *fields),
-            ).lastrowid
+    def add(self, rows: Iterable[Record | Run]) -> int:
+        """Store all of these or none, and count those that brought something new."""
+        with self._access(), self._db:
+            before = self._db.total_changes
+            for row in rows:
+                values = {
+                    name: msgspec.json.encode(value).decode() if name in _JSON_COLUMNS else value
+                    for name, value in msgspec.structs.asdict(row).items()
+                }
+                self._db.execute(
+                    f"INSERT INTO {_TABLES[type(row)]} ({', '.join(values)})"
+                    f" VALUES (:{', :'.join(values)})"
+                    f" ON CONFLICT (id) DO UPDATE SET {_MERGING[type(row)]}",
+                    values,
+                )
+            return self._db.total_changes - before
 
-    def crown(self, record: Record) -> None:
-        """Put `record` ahead of all others of its task, whatever their times."""
-        record.won = time.time()
-        with self._explained():
-            self._db.execute("UPDATE records SET won = ? WHERE id = ?", (record.won, record.id))
+    def correct(self, records: Iterable[Record]) -> None:
+        """Store what measuring again has shown."""
+        with self._access(), self._db:
+            self._db.executemany(
+                "UPDATE records SET seconds = ?, cause = ?, message = ? WHERE id = ?",
+                [(r.seconds, r.cause, r.message, r.id) for r in records],
+            )
 
-    def records(self, kernels: Sequence[Kernel]) -> Iterator[Record]:
-        """The records of a task's kernels: the latest winner, then by time, then the failures."""
-        by_digest = {kernel.digest: kernel for kernel in kernels}
-        with self._explained():
-            rows = self._db.execute(
-                "SELECT digest, trace, decisions, seconds, failure, won, id FROM records"
-                " WHERE digest IN (SELECT value FROM json_each(?)) AND device = ? AND threads = ?"
-                " ORDER BY seconds IS NULL, won DESC, seconds",
-                (json.dumps(list(by_digest)), *_key(kernels[0])[1:]),
-            ).fetchall()
-            for digest, trace, decisions, *rest in rows:
-                yield Record(by_digest[digest], json.loads(trace), json.loads(decisions), *rest)
+    def crown(self, records: Sequence[Record]) -> None:
+        """Put each record ahead of all others of its task, whatever their times."""
+        with self._access():
+            (latest,) = self._db.execute(
+                "SELECT coalesce(max(won), 0) FROM records"
+                " WHERE digest IN (SELECT value FROM json_each(?))",
+                [msgspec.json.encode([record.digest for record in records]).decode()],
+            ).fetchone()
+        for record in records:  # a merged record may come from a clock that is ahead
+            record.won = max(time.time(), latest + 1e-3)
+        self.add(records)
+
+    def best(self, kernels: Sequence[Kernel]) -> Iterator[Record]:
+        """The records of a task's kernels that worked: the latest winner, and then by time."""
+        digests = msgspec.json.encode([kernel.digest for kernel in kernels]).decode()
+        among = "digest IN (SELECT value FROM json_each(:digests))"
+        where = f"{among} AND {_HERE} AND {_BEST_FIRST}"
+        return self._rows(Record, where, _key(kernels[0]) | {"digests": digests})
+
+    def points(self, kernel: Kernel) -> set[str]:
+        """The hashes of the traces that have been tried at the kernel's typical sizes."""
+        query = f"digest = :digest AND extents = :extents AND {_HERE}"
+        values = _key(kernel) | {"extents": msgspec.json.encode(kernel.extents).decode()}
+        with self._access():
+            rows = self._db.execute(f"SELECT point FROM records WHERE {query}", values)
+            return {point for (point,) in rows}
+
+    def relatives(self, kernel: Kernel) -> list[Record]:
+        """The best record of each other kernel in the family, the nearest in size first."""
+        where = f"""rowid IN (SELECT rowid FROM (
+            SELECT rowid, row_number() OVER (PARTITION BY digest ORDER BY won DESC, seconds) AS rank
+            FROM records
+            WHERE family = :family AND digest != :digest AND {_HERE} AND seconds IS NOT NULL
+        ) WHERE rank = 1)"""
+        found = self._rows(Record, where, _key(kernel) | {"family": kernel.family})
+        return sorted(found, key=lambda record: (kernel.distance(record.extents), record.digest))
+
+    def lessons(self, kernels: Sequence[Kernel], count: int) -> list[Record]:
+        """The latest records from the kernels' device, those of their own families first."""
+        families = msgspec.json.encode([kernel.family for kernel in kernels]).decode()
+        related = "family IN (SELECT value FROM json_each(:families))"
+        where = f"{_HERE} ORDER BY {related} DESC, rowid DESC LIMIT {count}"
+        return list(self._rows(Record, where, _key(kernels[0]) | {"families": families}))
+
+    @property
+    def is_empty(self) -> bool:
+        with self._access():
+            return not self._db.execute("SELECT 1 FROM records LIMIT 1").fetchall()
+
+    def was_task(self, kernel: Kernel) -> bool:
+        """Whether some run had this kernel among its tasks."""
+        return any(self._rows(Run, f"{_HERE} AND instr(tasks, :digest) LIMIT 1", _key(kernel)))
+
+    def runs(self) -> list[Run]:
+        return list(self._rows(Run, "true ORDER BY at", {}))
+
+    def records(self, run: Run | None = None) -> Iterator[Record]:
+        """The records of one run, or of all, in the order in which they were made."""
+        where = "run = :run" if run else "true"
+        return self._rows(Record, f"{where} ORDER BY at", {"run": run and run.id})
+
+    def _rows(self, kind: type[_Row], where: str, values: dict[str, Any]) -> Iterator[_Row]:
+        """Rows are read one by one, so that a slow reader neither locks nor loads the file."""
+        table = _TABLES[kind]
+        with self._access():
+            found = self._db.execute(f"SELECT rowid FROM {table} WHERE {where}", values).fetchall()
+        for (rowid,) in found:
+            with self._access():
+                (row,) = self._db.execute(f"SELECT * FROM {table} WHERE rowid = ?", [rowid])
+                fields = {
+                    name: msgspec.json.decode(value) if name in _JSON_COLUMNS else value
+                    for name, value in dict(row).items()
+                }
+                made = msgspec.convert(fields, kind)
+            yield made
 
 
-def _key(kernel: Kernel) -> tuple[str, str, int]:
-    return kernel.digest, kernel.context.target.identity, kernel.context.threads
+def _key(kernel: Kernel) -> dict[str, Any]:
+    context = kernel.context
+    return {"digest": kernel.digest, "device": context.target.identity, "threads": context.threads}

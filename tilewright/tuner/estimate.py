@@ -10,7 +10,7 @@ from functools import cached_property
 
 from tilewright.target import Target
 from tilewright.tir import PrimFunc
-from tilewright.tuner.stages import Context, stages_of
+from tilewright.tuner.stages import Context, Stage
 
 LATENCY = 4  # of a multiply-add
 L2_BYTES_PER_CYCLE = 48
@@ -235,9 +235,9 @@ def task_shapes(
     return costs
 
 
-def kernel_cycles(func: PrimFunc, context: Context) -> float:
+def kernel_cycles(func: PrimFunc, stages: Sequence[Stage], context: Context) -> float:
     """A rough cost by which to choose among algorithms: arithmetic, or reading cold weights."""
-    arithmetic = sum(stage.cycles for stage in stages_of(func, context))
+    arithmetic = sum(stage.cycles for stage in stages)
     weights = sum(
         context.bytes_of(func.buffers[i]) for i in func.attrs.get("layout_free_buffers", ())
     )

@@ -27,7 +27,7 @@ def tile_map(
     A stage with selectors takes one vector's width at a time, so that the stages before and after
     it pass their cells through the nearest cache.
     """
-    reducing = [loop for loop in loops if not loop.axes.isdisjoint(stage.reduced)]
+    reducing = [loop for loop in loops if not loop.axes.isdisjoint(stage.reduced + stage.ordered)]
     spatial = [loop for loop in loops if loop not in reducing]
     selecting = [x for x in spatial if x.static and not x.axes.isdisjoint(stage.selectors)]
     spatial = [loop for loop in spatial if loop not in selecting]

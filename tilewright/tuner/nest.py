@@ -50,6 +50,13 @@ def own_loops(sch: Schedule, handles: Sequence[LoopRV], block: BlockRV, stage: S
     return loops
 
 
+def loops_of(sch: Schedule, block: BlockRV, stage: Stage) -> list[Loop]:
+    """The loops of a stage that has not moved, but for those that it shares with others."""
+    shared = {loop.var for loop in stage.outer_loops}
+    found = [handle for handle in sch.get_loops(block) if sch.get(handle).var not in shared]
+    return own_loops(sch, found, block, stage)
+
+
 def cut(sch: Schedule, loop: Loop, size: int) -> tuple[Loop | None, Loop | None]:
     """`loop` as an outer loop over pieces of `size` steps, leaving out a loop of one step."""
     if size == 1:

@@ -6,10 +6,10 @@ from contextlib import suppress
 from tilewright.errors import ScheduleError
 from tilewright.lower.prefetch import CACHE_LINE, PREFETCH
 from tilewright.schedule import BlockRV, LoopRV, Schedule
-from tilewright.tir import dtypes
+from tilewright.tir import LoopKind, Store, dtypes, find_all
 from tilewright.tir.expr import ZERO
 from tilewright.tuner.maps import tile_map
-from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, choose, own_loops
+from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, choose, handles, loops_of, own_loops
 from tilewright.tuner.reductions import ReductionTiler, adjacent_only_in_depth, shared_operand
 from tilewright.tuner.stages import Context, Stage, separable_axes, stages_of
 
@@ -26,7 +26,7 @@ class _Placer:
 
     def __init__(self, sch: Schedule, stages: list[Stage]) -> None:
         self.sch, self.stages = sch, stages
-        self.waiting = list(stages)
+        self.waiting = [stage for stage in stages if stage.is_free and stage.own_loops]
         self.blocks: dict[str, BlockRV] = {}
 
     def place_all(self) -> None:
@@ -35,7 +35,20 @@ class _Placer:
             reductions = [stage for stage in reductions if stage.is_product] or reductions
             heaviest = max((stage.cycles for stage in reductions), default=0)
             anchor = next((s for s in reductions if s.cycles >= heaviest / 8), self.waiting[-1])
-            self._place(anchor, None)
+            waiting, blocks = list(self.waiting), dict(self.blocks)
+            with self.sch.attempt():
+                self._place(anchor, None)
+                continue
+            self.waiting, self.blocks = [x for x in waiting if x is not anchor], blocks
+            self._mark_as_it_stands(anchor)
+
+    def _mark_as_it_stands(self, stage: Stage) -> None:
+        """For loops that cannot be reordered: vectors inside and threads outside, if legal."""
+        loops = loops_of(self.sch, self._block(stage), stage)
+        if loops and stage.last_axis in loops[-1].axes:
+            with self.sch.attempt():
+                self.sch.vectorize(loops.pop().handle)
+        self._share_out(Nest(parallel=handles(*loops[:1])), stage, stage.cycles)
 
     def _block(self, stage: Stage) -> BlockRV:
         if stage.name not in self.blocks:
@@ -77,17 +90,28 @@ class _Placer:
         if nest.first_reduction and stage.block.init:
             sch.decompose_reduction(block, nest.first_reduction)
         work = before - sum(other.cycles for other in self.waiting)
-        self._share_out(nest, stage.context, work)
+        self._share_out(nest, stage, work)
 
-    def _share_out(self, nest: Nest, context: Context, work: float) -> None:
+    def _share_out(self, nest: Nest, stage: Stage, work: float) -> None:
         sch, tasks = self.sch, None
         if nest.parallel:
             with suppress(ScheduleError):  # they depend on each other
                 tasks = sch.fuse(*nest.parallel) if len(nest.parallel) > 1 else nest.parallel[0]
-                if context.threads > 1 and (sch.func.variables or work > PARALLEL_CYCLES):
+                if self._pays_to_share(stage, work):
                     sch.parallel(tasks)
         for loop, places in nest.prefetches:
             sch.annotate(tasks if tasks and loop in nest.parallel else loop, PREFETCH, places)
+
+    def _pays_to_share(self, stage: Stage, work: float) -> bool:
+        taken = any(loop.kind is not LoopKind.SERIAL for loop in stage.outer_loops)
+        if stage.context.threads == 1 or taken:
+            return False
+        if self.sch.func.variables and not stage.outer_loops:  # it may be large in another call
+            return True
+        if not PARALLEL_CYCLES / 4 < work < PARALLEL_CYCLES * 4:
+            return work > PARALLEL_CYCLES
+        costs = {True: 1 if work > PARALLEL_CYCLES else 1.1, False: 1.05}
+        return bool(choose(self.sch, costs, stage.knob("parallel")))
 
     def _join(self, move: Callable[[BlockRV, LoopRV], None], stage: Stage, loop: LoopRV) -> None:
         try:
@@ -110,14 +134,15 @@ class _Placer:
         sch, block, producers = self.sch, self._block(stage), self._producers(stage)
         later = self.stages[self.stages.index(stage) + 1 :]
         separable = separable_axes([stage, *(other for other in later if other in self.waiting)])
-        handles = sch.get_loops(block)
         if inside:
-            shared = [sch.get(handle).var for handle in handles].index(sch.get(inside).var) + 1
-            handles = handles[shared:]
-        loops = own_loops(sch, handles, block, stage)
+            around = sch.get_loops(block)
+            shared = [sch.get(handle).var for handle in around].index(sch.get(inside).var) + 1
+            loops = own_loops(sch, around[shared:], block, stage)
+        else:
+            loops = loops_of(sch, block, stage)
         axes = {axis for loop in loops for axis in loop.axes}
         reduces = stage.last_axis in axes and axes.intersection(stage.reduced)
-        if not reduces or adjacent_only_in_depth(sch, stage):
+        if not reduces or stage.ordered or adjacent_only_in_depth(sch, stage):
             # After a deep reduction, a trip through the stack costs nothing, and saves code.
             depth = max((x.count(x.reduced) for x in self.stages if stage.reads(x)), default=0)
             in_task = inside is not None
@@ -152,7 +177,8 @@ class _Placer:
         A product's tile reads many rows at once. An odd number of cache lines keeps them from
         all falling in one set of the cache.
         """
-        buffer, lanes = self.sch.get(self._block(stage)).body.buffer, stage.lanes
+        buffer = find_all(self.sch.get(self._block(stage)).body, Store)[0].buffer
+        lanes = stage.lanes
         if len(buffer.shape) < 2 or buffer in self.sch.func.buffers:
             return
         width, line = buffer.shape[-1], CACHE_LINE // dtypes.itemsize(buffer.dtype)

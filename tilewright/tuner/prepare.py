@@ -4,48 +4,58 @@ from contextlib import suppress
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule
-from tilewright.tir import Select
-from tilewright.tuner.nest import choose, own_loops
+from tilewright.tuner.nest import PARALLEL_CYCLES, choose, loops_of
 from tilewright.tuner.packing import COPY_SCOPE, weight_index
 from tilewright.tuner.reductions import shared_operand
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 MIN_ROWS_TO_COPY = 4  # a copy of an operand pays only if this many rows read it
+MIN_SHARED_DEPTH = 512
 CHAINS = 4  # independent sums that hide the latency of one
 
 
 def prepare_reductions(sch: Schedule, context: Context) -> None:
-    """Copy an operand, cache the result, or keep a partial result for each lane."""
-    for stage in stages_of(sch.func, context):
-        if not stage.reduced:
-            continue
+    """Copy an operand, cache the result, or keep a partial result for each thread or lane."""
+    stages = _reductions(sch, context)
+    if sum(_share_depth(sch, stage) for stage in stages):
+        stages = _reductions(sch, context)
+    for stage in stages:
         with suppress(ScheduleError):  # it is a reduction in name only, and keeps its loops
             if not _make_columns_adjacent(sch, stage):
                 _reduce_across_lanes(sch, stage)
-            elif stage.store.buffer in sch.func.buffers:
-                sch.cache_write(sch.get_block(stage.name), 0, "local")
+                continue
+            for place, buffer in enumerate(dict.fromkeys(stage.written)):
+                if buffer in sch.func.buffers:
+                    sch.cache_write(sch.get_block(stage.name), place, "local")
 
 
-def inline_borders(sch: Schedule, context: Context) -> None:
-    """Pad on the fly where a copy would cost as much as the work: for loads of whole vectors."""
-    stages = stages_of(sch.func, context)
-    for stage in stages:
-        readers = [other for other in stages if other.reads(stage)]
-        if not isinstance(value := stage.store.value, Select) or len(readers) != 1:
-            continue
-        (reader,), axis = readers, stage.last_axis
-        wide = all(reader.last_axis in load.vars for load in reader.reads(stage))
-        if not (reader.reduced and wide and axis is not None) or stage.strided_along(axis):
-            continue
-        reused = shared_operand(reader) in set(reader.reads(stage))
-        masked = axis in value.operands[0].vars
-        if (
-            len(stage.loads) == 1
-            and not reused
-            and choose(sch, {True: 1.1 if masked else 1, False: 1.05}, stage.knob("inline"))
-        ):
-            with suppress(ScheduleError):
-                sch.compute_inline(sch.get_block(stage.name))
+def _reductions(sch: Schedule, context: Context) -> list[Stage]:
+    return [x for x in stages_of(sch.func, context) if x.reduced and x.is_free and not x.ordered]
+
+
+def _share_depth(sch: Schedule, stage: Stage) -> bool:
+    """Where the results are too few to share among the threads, share the terms."""
+    context, results = stage.context, stage.count(stage.spatial)
+    deep = stage.count(stage.reduced) >= max(MIN_SHARED_DEPTH, results / stage.lanes)
+    if context.threads == 1 or stage.outer_loops or stage.cycles < 4 * PARALLEL_CYCLES or not deep:
+        return False
+    across = stage.last_axis is not None and not stage.strided_along(stage.last_axis)
+    starved = results / (2 * stage.lanes if across else 1) < context.threads
+    costs = {1: 1.3 if starved else 1, context.threads: 1.1, 4 * context.threads: 1.12}
+    if (parts := choose(sch, costs, stage.knob("depth_parts"))) > 1:
+        with sch.attempt():
+            split_reduction(sch, stage, parts)
+    return bool(parts > 1)
+
+
+def split_reduction(sch: Schedule, stage: Stage, parts: int) -> None:
+    """Sum about `parts` runs of the terms apart, and then add them up."""
+    loops = loops_of(sch, sch.get_block(stage.name), stage)
+    depth = [loop for loop in loops if not loop.axes.isdisjoint(stage.reduced)]
+    if loop := next((x for x in depth if x.extent >= parts), depth[-1] if depth else None):
+        run = -(-loop.extent // parts)
+        run += -run % (CHAINS * stage.lanes) if loop is depth[-1] and run > stage.lanes else 0
+        sch.rfactor(sch.split(loop.handle, factors=[None, run])[0], factor_axis=0)
 
 
 def _make_columns_adjacent(sch: Schedule, stage: Stage) -> bool:
@@ -84,14 +94,14 @@ def _make_columns_adjacent(sch: Schedule, stage: Stage) -> bool:
 
 def _reduce_across_lanes(sch: Schedule, stage: Stage) -> None:
     """Give each lane a partial result of its own, along the innermost reduction loop."""
-    block = sch.get_block(stage.name)
-    loops = own_loops(sch, sch.get_loops(block), block, stage)
+    loops = loops_of(sch, sch.get_block(stage.name), stage)
     last = next((loop for loop in reversed(loops) if stage.reduced[-1] in loop.axes), None)
     if last is None or (last.static and last.extent < stage.lanes):
         return
     # Short rows hide the latency by going several at once. Long ones would overflow the cache so.
     long = last.extent >= CHAINS * stage.lanes * (4 if stage.count(stage.spatial) >= CHAINS else 1)
-    _, lanes = sch.split(
-        last.handle, factors=[None, stage.lanes * (CHAINS if long and last.static else 1)]
-    )
+    usual = CHAINS if long and last.static else 1
+    options = [n for n in (1, 2, CHAINS, 8) if n == usual or n * 4 * stage.lanes <= last.extent]
+    chains = choose(sch, {n: 1 if n == usual else 1.1 for n in options}, stage.knob("chains"))
+    _, lanes = sch.split(last.handle, factors=[None, stage.lanes * chains])
     sch.rfactor(lanes, factor_axis=len(stage.store.indices))

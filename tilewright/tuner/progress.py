@@ -11,14 +11,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from tilewright.tuner.session import TaskProgress
+from tilewright.tuner.standing import Standing
 
 MAX_ROWS = 16
 
 
 @contextmanager
 def live_progress(
-    tasks: Sequence[TaskProgress], started: float, budget: float, shown: bool
+    tasks: Sequence[Standing], started: float, budget: float, shown: bool
 ) -> Iterator[Callable[[], None]]:
     """Gives a function that redraws. Nothing draws by itself, since that would disturb timings."""
     console = Console(stderr=True)
@@ -29,7 +29,7 @@ def live_progress(
         yield lambda: live.update(render(tasks, time.monotonic() - started, budget), refresh=True)
 
 
-def render(tasks: Sequence[TaskProgress], elapsed: float, budget: float) -> Group:
+def render(tasks: Sequence[Standing], elapsed: float, budget: float) -> Group:
     """The costliest tasks, and the totals."""
     measured = [each for each in tasks if math.isfinite(each.best_seconds)]
     measured.sort(key=lambda each: -each.task.calls * each.best_seconds)

@@ -1,77 +1,98 @@
-"""The evolutionary search of one kernel's space."""
+"""Searches. Each yields batches of candidates, which are measured before it goes on."""
 
-import json
 import math
-import random
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
-from tilewright.tuner.candidates import Candidate, derive, recall
-from tilewright.tuner.cost_model import CostModel
-from tilewright.tuner.database import Record
-from tilewright.tuner.task import Kernel
+from tilewright.tuner.candidates import Candidate
+from tilewright.tuner.exploration import Exploration
+from tilewright.tuner.records import Decisions
 
+PATIENCE = 60  # trials without a gain, or as many as the last gain took if that is more
+GAIN = 0.99
 PARENTS = 6
-RECALLED = 3
-CHILDREN_PER_PICK = 2.5
+CHILDREN_PER_PICK = 4
+MAX_WAITING = 128  # children that were not picked, and may be later
 MUTATIONS = (1, 1, 1, 2, 2, 3)  # how many decisions a child changes
+CROSSING = 0.2  # the share of children that have two parents
+NEIGHBOURS = 4  # on one axis of the descent
+MAX_BARREN = 4  # rounds in a row with no new candidate, after which a space counts as used up
+
+Batches = Iterator[Sequence[Candidate]]
 
 
-class Search:
-    """Breeds from the fastest schedules so far, and lets the cost model pick among the children."""
+class Search(Protocol):
+    """Proposes candidates for one kernel, and returns when it has no hope of a gain."""
 
-    def __init__(self, kernel: Kernel, earlier: Iterable[Record], rng: random.Random) -> None:
-        """`earlier` has the records of other runs, best first."""
-        self.kernel, self._rng = kernel, rng
-        self.records: list[Record] = []  # of this run
-        self._earlier: dict[str, Record] = {}
-        for record in earlier:
-            self._earlier.setdefault(json.dumps(record.decisions), record)
-        self._seen = set(self._earlier)
-        self._unmeasured: list[Candidate] = []
+    def __call__(self, space: Exploration, /) -> Batches: ...
 
-    @property
-    def ranked(self) -> list[Record]:
-        """The records that worked, fastest first."""
-        return sorted((r for r in self.records if r.seconds), key=lambda r: r.seconds or 0)
 
-    @property
-    def best_seconds(self) -> float:
-        return min((record.seconds or math.inf for record in self.records), default=math.inf)
+def guided_search(space: Exploration) -> Batches:
+    """What worked for similar kernels, then evolution, then coordinate descent."""
+    yield space.derive(space.hints())
+    yield from evolve(space)
+    yield space.derive(space.hints())
+    yield from descend(space)
 
-    def founders(self) -> list[Callable[[], Candidate]]:
-        """Calls that make the default, and then the best of earlier runs.
 
-        Those are measured again, since their times may be for other sizes or a busier machine.
-        """
-        best = [record for record in self._earlier.values() if record.seconds][:RECALLED]
-        recalled = [partial(recall, self.kernel, r.decisions, r.trace) for r in best]
-        return [partial(derive, self.kernel, [], [], 0), *recalled]
+def random_search(space: Exploration) -> Batches:
+    """Draw every choice by its sampler's weights."""
+    barren = 0
+    while barren < MAX_BARREN:
+        yield (batch := space.sample(space.batch))
+        barren = 0 if batch else barren + 1
 
-    def breed(self, count: int) -> list[Callable[[], Candidate]]:
-        """Calls that make enough children to pick `count` from."""
-        parents = [record.decisions for record in self.ranked[:PARENTS] or self.records[:PARENTS]]
-        children = round(count * CHILDREN_PER_PICK) if any(parents) else 0
-        return [partial(derive, self.kernel, *self._mutation(parents)) for _ in range(children)]
 
-    def pick(self, count: int, children: Iterable[Candidate], model: CostModel) -> list[Candidate]:
-        """Up to `count` new candidates: those that score best, and one taken by chance."""
-        self._seen.update(json.dumps(record.decisions) for record in self.records)
-        for child in children:
-            if child.key not in self._seen:
-                self._seen.add(child.key)
-                self._unmeasured.append(child)
-        pool = self._unmeasured
-        scores = model.scores([candidate.features for candidate in pool])
-        pool = [pool[i] for i in sorted(range(len(pool)), key=lambda i: -scores[i])]
-        if len(pool) > count:
-            pool.insert(0, pool.pop(self._rng.randrange(count - 1, len(pool))))
-        self._unmeasured = pool[count:]
-        return pool[:count]
+def evolve(space: Exploration, patience: float | None = None) -> Batches:
+    """Breed from the fastest so far. The cost model picks the children to measure, but for one."""
+    waiting: list[Candidate] = []
+    best, gained_at, barren = math.inf, 0, 0
+    while barren < MAX_BARREN and space.trials - gained_at < max(patience or PATIENCE, gained_at):
+        parents = [trial.candidate for trial in space.leaders[:PARENTS]]
+        count = space.batch * CHILDREN_PER_PICK
+        if parents:
+            parents += waiting[:1]  # so that the model can lead further than one step
+            waiting += space.derive([_child(parents, space) for _ in range(count)])
+        if len(waiting) < space.batch:
+            waiting += space.sample(count)
+        waiting = space.ranked(waiting)[:MAX_WAITING]
+        if len(waiting) > space.batch:
+            chance = space.random.randrange(space.batch - 1, len(waiting))
+            waiting.insert(space.batch - 1, waiting.pop(chance))
+        batch, waiting = waiting[: space.batch], waiting[space.batch :]
+        yield batch
+        barren = 0 if batch else barren + 1
+        if space.best_seconds < best * GAIN:
+            best, gained_at = space.best_seconds, space.trials
 
-    def _mutation(self, parents: list[list[Any]]) -> tuple[list[Any], list[int], int]:
-        rng = self._rng
-        (parent,) = rng.choices(parents, [1 / (1 + rank) for rank in range(len(parents))])
-        changes = rng.sample(range(len(parent)), min(rng.choice(MUTATIONS), len(parent)))
-        return parent, changes, rng.getrandbits(32)
+
+def _child(parents: Sequence[Candidate], space: Exploration) -> Decisions:
+    rng = space.random
+    first, second = rng.choices(parents, [1 / rank for rank in range(1, len(parents) + 1)], k=2)
+    if first is not second and rng.random() < CROSSING:
+        return first.decisions | {k: v for k, v in second.decisions.items() if rng.random() < 0.5}
+    open_choices = [(name, choice) for name, choice in first.choices.items() if choice.others()]
+    decisions = dict(first.decisions)
+    for name, choice in rng.sample(open_choices, min(rng.choice(MUTATIONS), len(open_choices))):
+        # Flatter than the estimate, which is what the search is there to correct.
+        others = choice.others()
+        (place,) = rng.choices(list(others), [weight**0.5 for weight in others.values()])
+        decisions[name] = choice.options[place]
+    return decisions
+
+
+def descend(space: Exploration) -> Batches:
+    """Change the best schedule one choice at a time, until a whole sweep gains nothing."""
+    before = math.inf
+    while space.best_seconds < before * GAIN:
+        before, batch = space.best_seconds, []
+        for name in list(space.leaders[0].candidate.choices):
+            if not space.leaders:  # they failed when they were timed again
+                return
+            best = space.leaders[0].candidate
+            options = best.choices[name].neighbours(NEIGHBOURS) if name in best.choices else []
+            batch += space.derive([best.decisions | {name: option} for option in options])
+            if len(batch) >= space.batch / 2:
+                yield batch
+                batch = []
+        yield batch

@@ -1,183 +1,212 @@
-"""One tuning run: it shares its time among tasks by what they cost."""
+"""One tuning run: it proposes, builds and measures, and shares its time among the tasks."""
 
 import math
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from tilewright.rpc import Pool
-from tilewright.rpc.messages import Failed, Measured
+from tilewright.rpc.messages import Failed
 from tilewright.tuner.builders import Builders, OutOfTime
 from tilewright.tuner.candidates import Candidate, compile_candidate
-from tilewright.tuner.cost_model import CostModel
-from tilewright.tuner.database import Database, Record
+from tilewright.tuner.cost_model import MAX_SAMPLES, CostModel, TreeRanker
+from tilewright.tuner.database import Database
+from tilewright.tuner.exploration import Exploration, Trial
 from tilewright.tuner.measure import Bench, compile_reference
-from tilewright.tuner.search import Search
+from tilewright.tuner.records import Decisions, Record, Run, TaskSummary
+from tilewright.tuner.rounds import Timekeeper
+from tilewright.tuner.search import Search, guided_search
+from tilewright.tuner.standing import Arm, Standing
 from tilewright.tuner.task import Kernel, Task
 
 BATCH = 6
-PATIENCE = 12  # rounds without a gain, after which a kernel is left alone
-GAIN = 0.99
 STARTING_SHARE = 0.3  # of the time; past it, starting on kernels takes turns with searching
 
 
-@dataclass(eq=False)
-class _Arm:
-    """One kernel of a task, and how its search is going."""
+@dataclass(frozen=True)
+class Method:
+    """How to search."""
 
-    search: Search
-    bench: Bench
-    started: bool = False
-    seconds_spent: float = 0
-    idle_rounds: int = 0
-
-
-@dataclass(eq=False)
-class TaskProgress:
-    """How one task stands."""
-
-    task: Task
-    arms: list[_Arm]  # the default variant first
-    trials: int = 0
-    failures: list[Failed] = field(default_factory=list)
-
-    @property
-    def best_seconds(self) -> float:
-        return min(arm.search.best_seconds for arm in self.arms)
-
-    @property
-    def default(self) -> Record | None:
-        """The record of the schedule that the task would have without tuning."""
-        return next(iter(self.arms[0].search.records), None)
-
-    def problems(self) -> list[str]:
-        """A line for each cause of failure, with an example."""
-        lines = []
-        for cause in dict.fromkeys(failure.cause for failure in self.failures):
-            messages = [failure.message for failure in self.failures if failure.cause == cause]
-            example = messages[0].partition("\n")[0]
-            lines.append(f"{self.task.name}: {len(messages)} failed ({cause}: {example})")
-        if self.failures and math.isinf(self.best_seconds):
-            lines.append(f"{self.task.name}: no schedule worked, so it keeps the one that it had")
-        return lines
-
-    def finalists(self, count: int) -> list[Record]:
-        """The fastest records, with the best of each variant that is close put first."""
-        ranked = [arm.search.ranked[:count] for arm in self.arms]
-        entries = [(record, rank) for records in ranked for rank, record in enumerate(records)]
-        entries.sort(key=lambda entry: (entry[0].seconds or 0) * (1.15 if entry[1] else 1))
-        return [record for record, _ in entries[:count]]
+    search: Search | None = None
+    cost_model: CostModel | None = None
+    trials: int | None = None  # at most
+    seed: int = 0
 
 
 class Session:
-    """Proposes, builds and measures in turn, so that nothing builds while a kernel is timed."""
+    """Devices elsewhere measure one round while the next is built. On this machine, they wait."""
 
     def __init__(
         self,
+        run: Run,
         tasks: Sequence[Task],
-        device: Pool,
+        devices: Pool,
         builders: Builders,
         database: Database,
+        method: Method,
         cold_bytes: int = 0,
     ) -> None:
-        self._builders, self._database = builders, database
-        self._model, rng = CostModel(), random.Random(0)
+        self._run, self._devices, self._builders, self._database = run, devices, builders, database
+        self._search, self._trials_left = method.search or guided_search, method.trials or math.inf
+        self._timing: deque[tuple[Standing, Arm, Future[list[Trial]]]] = deque()
+        self._threads = ThreadPoolExecutor(2, "tilewright-round")
+        self._stopped: list[str] = []
+        model, rng = method.cost_model or TreeRanker(), random.Random(method.seed)
+        self.standings = [Standing(task) for task in tasks]
+        for standing in self.standings:
+            for kernel in sorted(standing.task.kernels, key=lambda kernel: kernel.estimate):
+                refused = partial(self._record_failure, standing, kernel)
+                space = Exploration(kernel, builders, database, model, rng, refused)
+                timekeeper = Timekeeper(Bench(kernel, devices, cold_bytes), database)
+                standing.arms.append(Arm(space, timekeeper))
+        run.tasks = list(map(_summary, self.standings))
+        database.add([run])
+        kernels = [kernel for task in tasks for kernel in task.kernels]
+        for record in reversed(database.lessons(kernels, MAX_SAMPLES // 2) if kernels else []):
+            model.learn(record)
 
-        def arms(task: Task) -> list[_Arm]:
-            found = [
-                _Arm(Search(k, database.records([k]), rng), Bench(k, device, cold_bytes))
-                for k in task.kernels
-            ]
-            return sorted(found, key=lambda arm: arm.search.kernel.estimate)
+    def problems(self) -> list[str]:
+        lines = [line for each in self.standings for line in each.problems()] + self._stopped
+        if unreached := sum(not each.trials and not each.failures for each in self.standings):
+            total = len(self.standings)
+            lines.append(f"time ran out before {unreached} of {total} kernels were measured")
+        return lines
 
-        self.tasks = [TaskProgress(task, arms(task)) for task in tasks]
+    def crown_leaders(self) -> None:
+        """In place of finals: let each task's fastest schedule so far be the one that is used."""
+        leaders = []
+        for standing in self.standings:
+            holder = next(self._database.best(standing.task.kernels), None)
+            raced = [arm.space.kernel.digest for arm in standing.arms if arm.space.leaders]
+            if holder and holder.digest in raced:  # an earlier winner is not deposed unseen
+                leaders += standing.finalists(1)
+        self._database.crown(leaders)
 
     def run(self, deadline: float, report: Callable[[], None] = lambda: None) -> None:
         """Search until `deadline` on the monotonic clock, or until the gains stop."""
-        self._deadline = deadline
-        allowance = (deadline - time.monotonic()) * STARTING_SHARE
-        starting = searching = 0.0
-        everything = [(progress, arm) for progress in self.tasks for arm in progress.arms]
-        with suppress(OutOfTime):
-            while (now := time.monotonic()) < deadline:
-                pairs = [pair for pair in everything if pair[1].idle_rounds < PATIENCE]
-                if not pairs:
-                    break
-                if starting > max(allowance, searching):
-                    pairs = [pair for pair in pairs if pair[1].started] or pairs
-                progress, arm = max(pairs, key=lambda pair: _priority(*pair))
-                if arm.started:
-                    self._search(progress, arm)
-                    searching += time.monotonic() - now
-                else:
-                    self._start(progress, arm)
-                    starting += time.monotonic() - now
-                report()
+        self._builders.deadline = self._deadline = deadline
+        try:
+            try:
+                self._take_turns(report)
+            finally:
+                self._threads.shutdown(wait=False)
+        except OutOfTime as error:
+            self._stopped += error.args
+        self._settle(leaving=0)
         report()
 
-    def _start(self, progress: TaskProgress, arm: _Arm) -> None:
-        """Run the reference, then measure the default and the best of earlier runs."""
-        search, arm.started = arm.search, True
-        calls: list[Callable[[], Any]] = [partial(compile_reference, search.kernel)]
-        made: list[Any] = self._builders.run(calls + search.founders(), self._deadline)
-        reference, default, *recalled = made
-        failure = next((each for each in (reference, default) if isinstance(each, Failed)), None)
-        if failure := failure or arm.bench.run_reference(reference, self._deadline):
-            progress.failures.append(failure)
-            arm.idle_rounds = PATIENCE
+    def _take_turns(self, report: Callable[[], None]) -> None:
+        allowance = (self._deadline - time.monotonic()) * STARTING_SHARE
+        starting = searching = 0.0
+        everything = [(standing, arm) for standing in self.standings for arm in standing.arms]
+        while (
+            (now := time.monotonic()) < self._deadline and self._trials_left and not self._stopped
+        ):
+            if not (
+                pairs := [pair for pair in everything if pair[1].batches or not pair[1].started]
+            ):
+                return
+            if starting > max(allowance, searching):
+                pairs = [pair for pair in pairs if pair[1].started] or pairs
+            standing, arm = max(pairs, key=lambda pair: pair[0].priority(pair[1]))
+            if arm.started:
+                self._next_round(standing, arm)
+                arm.seconds_spent += (spent := time.monotonic() - now)
+                searching += spent
+            else:
+                self._start(standing, arm)
+                starting += time.monotonic() - now
+            report()
+
+    def _start(self, standing: Standing, arm: Arm) -> None:
+        """Run the reference, and then measure the default and the best of earlier runs."""
+        kernel, arm.started = arm.space.kernel, True
+        (reference,) = self._builders.run([partial(compile_reference, kernel)])
+        bench = arm.timekeeper.bench
+        failure = (
+            reference
+            if isinstance(reference, Failed)
+            else bench.run_reference(reference, self._deadline)
+        )
+        if failure:
+            self._record_failure(standing, kernel, {}, failure)
             return
-        others = [c for c in recalled if isinstance(c, Candidate) and c.key != default.key]
-        self._measure(progress, arm, [default, *others])
+        self._launch(standing, arm, arm.space.founders())
+        self._settle(leaving=0)  # a search starts from these
+        arm.batches = iter(self._search(arm.space))
 
-    def _search(self, progress: TaskProgress, arm: _Arm) -> None:
-        search, started, before = arm.search, time.monotonic(), arm.search.best_seconds
-        made = self._builders.run(search.breed(BATCH), self._deadline)
-        progress.failures += [child for child in made if isinstance(child, Failed)]
-        children = [child for child in made if isinstance(child, Candidate)]
-        candidates = search.pick(BATCH, children, self._model)
-        self._measure(progress, arm, candidates)
-        arm.seconds_spent += time.monotonic() - started
-        gained = search.best_seconds < before * GAIN
-        arm.idle_rounds = 0 if gained else arm.idle_rounds + (1 if candidates else PATIENCE // 3)
+    def _next_round(self, standing: Standing, arm: Arm) -> None:
+        assert arm.batches
+        arm.space.batch = max(BATCH, self._builders.width, 2 * self._devices.width)
+        if (batch := next(arm.batches, None)) is None:
+            arm.batches = None
+        elif batch := arm.space.unseen(batch):
+            self._launch(standing, arm, batch)
+            self._settle(leaving=0 if self._devices.shares_cores else 1)
 
-    def _measure(self, progress: TaskProgress, arm: _Arm, candidates: list[Candidate]) -> None:
-        kernel, deadline = arm.search.kernel, self._deadline
-        calls = [partial(compile_candidate, kernel, candidate.trace) for candidate in candidates]
-        for candidate, built in zip(candidates, self._builders.run(calls, deadline), strict=True):
-            best = progress.best_seconds if math.isfinite(progress.best_seconds) else None
-            result = (
-                built if isinstance(built, Failed) else arm.bench.measure(built, best, deadline)
-            )
-            record = _record(kernel, candidate, result)
-            self._database.add(record)
-            arm.search.records.append(record)
-            self._model.learn(kernel.digest, candidate.features, record.seconds)
-            progress.trials += 1
-            if isinstance(result, Failed):
-                progress.failures.append(result)
+    def _launch(self, standing: Standing, arm: Arm, candidates: Sequence[Candidate]) -> None:
+        """Build these, and start to measure them."""
+        space, candidates = arm.space, candidates[: int(min(len(candidates), self._trials_left))]
+        self._trials_left -= len(candidates)
+        predictions = space.enter(candidates)
+        calls = [partial(compile_candidate, space.kernel, each.trace) for each in candidates]
+        trials = []
+        for each, predicted, built in zip(
+            candidates, predictions, self._builders.run(calls), strict=True
+        ):
+            record = self._record(space.kernel, each.decisions, predicted=predicted)
+            record.point, record.trace, record.features = each.point, each.trace, each.features
+            if isinstance(built, Failed):
+                record.cause, record.message = built.cause, built.message
+            trials.append(Trial(each, record, None if isinstance(built, Failed) else built))
+        leader, width = next(iter(space.leaders), None), max(self._devices.width, 1)
+        timed = self._threads.submit(arm.timekeeper.round, trials, leader, width, self._deadline)
+        self._timing.append((standing, arm, timed))
+
+    def _settle(self, leaving: int) -> None:
+        """Wait for the oldest rounds, and learn from them."""
+        while len(self._timing) > leaving:
+            standing, arm, timed = self._timing.popleft()
+            try:
+                trials = timed.result()
+            except OutOfTime as error:
+                self._stopped = list(error.args)
+                continue
+            if not arm.space.trials and trials and not trials[0].candidate.decisions:
+                arm.default = trials[0]
+            arm.observe(trials)
+            for trial in trials:
+                standing.note(trial.record)
+
+    def _record_failure(
+        self, standing: Standing, kernel: Kernel, decisions: Decisions, failure: Failed
+    ) -> None:
+        record = self._record(kernel, decisions, cause=failure.cause, message=failure.message)
+        self._database.add([record])
+        standing.note(record)
+
+    def _record(self, kernel: Kernel, decisions: Decisions, **fields: Any) -> Record:
+        return new_record(self._run, kernel, decisions=decisions, **fields)
 
 
-def _record(kernel: Kernel, candidate: Candidate, result: Measured | Failed) -> Record:
-    if isinstance(result, Measured):
-        return Record(kernel, candidate.trace, candidate.decisions, result.seconds)
+def new_record(run: Run, kernel: Kernel, **fields: Any) -> Record:
     return Record(
-        kernel, candidate.trace, candidate.decisions, None, f"{result.cause}: {result.message}"
+        device=run.device,
+        threads=run.threads,
+        run=run.id,
+        digest=kernel.digest,
+        family=kernel.family,
+        extents=kernel.extents,
+        **fields,
     )
 
 
-def _priority(progress: TaskProgress, arm: _Arm) -> tuple[int, float]:
-    """First every default, then every variant once, then the likeliest gain for each second."""
-    calls = progress.task.calls
-    if not arm.started:
-        cycles, own = (each.search.kernel.estimate for each in (progress.arms[0], arm))
-        if arm is progress.arms[0]:
-            return 2, calls * cycles
-        return (1 if own < 2 * cycles else -1), calls * cycles
-    best, own = progress.best_seconds, arm.search.best_seconds
-    if math.isinf(own):
-        return 0, 0
-    return 0, calls * best * (best / own) ** 6 / (1 + arm.seconds_spent) / (1 + arm.idle_rounds / 4)
+def _summary(standing: Standing) -> TaskSummary:
+    task, kernels = standing.task, [arm.space.kernel for arm in standing.arms]
+    flops, size = map(task.kernels[0].context.typical, task.kernels[0].work)
+    return TaskSummary(task.name, task.calls, {k.digest: k.variant for k in kernels}, flops, size)

@@ -10,8 +10,9 @@ from typing import Protocol
 from tilewright.schedule import Schedule
 from tilewright.schedule.state import Decide
 from tilewright.tir import PrimFunc
+from tilewright.tuner.inlining import find_blocks, inline_borders, inline_maps
 from tilewright.tuner.placement import place_stages
-from tilewright.tuner.prepare import inline_borders, prepare_reductions
+from tilewright.tuner.prepare import prepare_reductions
 from tilewright.tuner.stages import Context
 
 
@@ -21,7 +22,13 @@ class Rule(Protocol):
     def __call__(self, sch: Schedule, context: Context, /) -> object: ...
 
 
-RULES: tuple[Rule, ...] = (inline_borders, prepare_reductions, place_stages)
+RULES: tuple[Rule, ...] = (
+    find_blocks,
+    inline_maps,
+    inline_borders,
+    prepare_reductions,
+    place_stages,
+)
 
 
 def likeliest(name: str, options: Sequence[object], weights: Sequence[float]) -> int:

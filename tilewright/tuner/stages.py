@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tilewright.lower.nests import nests
 from tilewright.target import Target
 from tilewright.tir import (
     AxisKind,
@@ -14,9 +15,12 @@ from tilewright.tir import (
     Call,
     Const,
     Expr,
+    For,
     Load,
+    LoopKind,
     PrimFunc,
     Select,
+    Stmt,
     Store,
     Var,
     dtypes,
@@ -24,7 +28,14 @@ from tilewright.tir import (
 from tilewright.tir.facts import is_index
 from tilewright.tir.intrinsics import flat_index, product
 from tilewright.tir.linear import stride_along
-from tilewright.tir.visit import find_all, subexpressions, substitute
+from tilewright.tir.visit import (
+    expressions,
+    find_all,
+    is_straight,
+    subexpressions,
+    substitute,
+    walk,
+)
 
 TRANSPOSE_CYCLES = 5  # for each vector
 TYPICAL_SIZE = 128  # for a symbolic size of which nothing is known
@@ -51,21 +62,39 @@ class Context:
 
 
 class Stage:
-    """A block that makes one store, to a cell named by its spatial axes."""
+    """A block of straight-line code. Its first store stands for any others."""
 
-    def __init__(self, block: Block, store: Store, context: Context) -> None:
-        self.name, self.block, self.store, self.context = block.name, block, store, context
-        self.extents = {axis.var: context.typical(axis.extent) for axis in block.axes}
+    def __init__(self, block: Block, loops: Sequence[For], context: Context) -> None:
+        self.name, self.block, self.context = block.name, block, context
+        inside: Stmt = block
+        depth = len(loops)
+        while depth and loops[depth - 1].body is inside:
+            inside, depth = loops[depth - 1], depth - 1
+        self.outer_loops, self.own_loops = loops[:depth], loops[depth:]
+        driven = {loop.var for loop in self.own_loops}
+        axes = [axis for axis in block.axes if not driven.isdisjoint(axis.value.vars)]
+        self.extents = dict.fromkeys((axis.var for axis in block.axes), 1)
+        self.extents |= {axis.var: context.typical(axis.extent) for axis in axes}
         self.spatial = [axis.var for axis in block.axes if axis.kind is AxisKind.SPATIAL]
-        self.reduced = [axis.var for axis in block.axes if axis.kind is AxisKind.REDUCE]
-        self._parts = list(subexpressions(store.value))
+        self.reduced = [axis.var for axis in axes if axis.kind is AxisKind.REDUCE]
+        self.ordered = [a.var for a in axes if a.kind in (AxisKind.SCAN, AxisKind.OPAQUE)]
+        self.stores = find_all(block.body, Store)
+        self.store, self.written = self.stores[0], [store.buffer for store in self.stores]
+        self.cell = Load(self.store.buffer, self.store.indices)
+        values = (expr for stmt in walk(block.body) for expr in expressions(stmt)[-1:])
+        self._parts = list(dict.fromkeys(x for value in values for x in subexpressions(value)))
         self.loads = [
-            e for e in self._parts if isinstance(e, Load) and e.buffer is not store.buffer
+            x for x in self._parts if isinstance(x, Load) and x.buffer not in self.written
         ]
-        self.lanes = context.target.vector_bytes // dtypes.itemsize(store.buffer.dtype)
+        self.lanes = context.target.vector_bytes // dtypes.itemsize(self.store.buffer.dtype)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether nobody has marked its loops, or bound them to threads."""
+        return all(loop.kind is LoopKind.SERIAL for loop in self.own_loops)
 
     def reads(self, producer: "Stage") -> list[Load]:
-        return [load for load in self.loads if load.buffer is producer.store.buffer]
+        return [load for load in self.loads if load.buffer in producer.written]
 
     def read_index(self, load: Load) -> int:
         """The number by which schedule primitives name the buffer of one of `loads`."""
@@ -88,9 +117,8 @@ class Stage:
     @cached_property
     def last_axis(self) -> Var | None:
         """The spatial axis along which the stored cells are neighbours."""
-        cell = Load(self.store.buffer, self.store.indices)
         long = [axis for axis in self.spatial if self.extents[axis] > 1]
-        return next((axis for axis in reversed(long) if self.stride(cell, axis) == 1), None)
+        return next((axis for axis in reversed(long) if self.stride(self.cell, axis) == 1), None)
 
     def stride(self, load: Load, axis: Var) -> int | None:
         """The cells between two steps of `axis`, or None if that is not one constant."""
@@ -134,7 +162,7 @@ class Stage:
     @cached_property
     def cycles(self) -> float:
         """Roughly how long one core takes over the whole stage, with everything in its caches."""
-        steps: float = self.count([*self.spatial, *self.reduced])
+        steps: float = math.prod(self.extents.values())
         each = 0.5 if self.reduced and len(self.loads) > 1 else 0.5 + self.operations / 3
         if self.last_axis is None or (self.reduced and len(self.loads) == 1):
             return steps / self.lanes * each
@@ -154,10 +182,9 @@ class Stage:
 def stages_of(func: PrimFunc, context: Context) -> list[Stage]:
     """The blocks of `func` that a space can schedule, in order."""
     return [
-        Stage(block, block.body, context)
-        for block in find_all(func.body, Block)
-        if isinstance(block.body, Store)
-        and all(axis.kind in (AxisKind.SPATIAL, AxisKind.REDUCE) for axis in block.axes)
+        Stage(block, loops, context)
+        for block, loops in nests(func.body, Block)
+        if is_straight(block.body)
     ]
 
 

@@ -1,0 +1,125 @@
+"""One kernel's space, and what has been found in it: all that a search may ask."""
+
+import json
+import math
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from tilewright.rpc.messages import Failed
+from tilewright.tuner.builders import Builders
+from tilewright.tuner.candidates import Binary, Candidate, derive, recall
+from tilewright.tuner.cost_model import CostModel
+from tilewright.tuner.database import Database
+from tilewright.tuner.records import Decisions, Record
+from tilewright.tuner.task import Kernel
+
+LEADERS = 10
+RECALLED = 3
+HINTS = 3
+YARDSTICKS = 48  # recent trials, by which a score is turned into a time
+
+
+@dataclass(eq=False)
+class Trial:
+    """A candidate that was measured. Its binary is there if it built."""
+
+    candidate: Candidate
+    record: Record
+    binary: Binary | None
+
+    @property
+    def seconds(self) -> float:
+        """The time of one call, or infinity for a failure."""
+        return self.record.seconds or math.inf
+
+
+class Exploration:
+    """A search reads `leaders`, `trials`, `batch` and `random`, and makes candidates here."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        builders: Builders,
+        database: Database,
+        model: CostModel,
+        rng: random.Random,
+        refused: Callable[[Decisions, Failed], None],
+    ) -> None:
+        self.kernel, self.random = kernel, rng
+        self.leaders: list[Trial] = []  # the fastest so far, fastest first
+        self.trials = 0
+        self.batch = 1  # how many candidates keep the builders and the devices busy
+        self._builders, self._database, self._model = builders, database, model
+        self._refused = refused
+        self._seen = database.points(kernel)
+        self._recent: deque[Trial] = deque(maxlen=YARDSTICKS)
+
+    @property
+    def best_seconds(self) -> float:
+        return self.leaders[0].seconds if self.leaders else math.inf
+
+    def derive(self, decisions: Iterable[Decisions]) -> list[Candidate]:
+        """The points with these decisions that have never been measured."""
+        distinct = {json.dumps(each, sort_keys=True): each for each in decisions}.values()
+        return self.unseen(self._made([(d, partial(derive, self.kernel, d)) for d in distinct]))
+
+    def sample(self, count: int) -> list[Candidate]:
+        """The new points among `count` that are drawn by the samplers' weights."""
+        seeds = [self.random.getrandbits(32) for _ in range(count)]
+        return self.unseen(self._made([({}, partial(derive, self.kernel, {}, s)) for s in seeds]))
+
+    def ranked(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Those that are still new, in the order of the cost model's hopes."""
+        new = self.unseen(candidates)
+        return [new[i] for i in np.argsort(np.negative(self._model.scores(new)), kind="stable")]
+
+    def hints(self) -> list[Decisions]:
+        """The best decisions for the most similar kernels, of this run and earlier ones."""
+        relatives = self._database.relatives(self.kernel)
+        return [record.decisions for record in relatives if record.decisions][:HINTS]
+
+    def unseen(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        return list({c.point: c for c in candidates if c.point not in self._seen}.values())
+
+    def founders(self) -> list[Candidate]:
+        """The default, and the best of earlier runs, whose times may be of a busier machine."""
+        kernel = self.kernel
+        calls = [({}, partial(derive, kernel, {}))]
+        for record in islice(self._database.best([kernel]), RECALLED):
+            if kernel.rules is None:
+                calls += [({}, partial(recall, kernel, record.decisions, record.trace))]
+            else:  # a user's space gives only points of its own
+                calls += [({}, partial(derive, kernel, record.decisions))]
+        return list({candidate.point: candidate for candidate in self._made(calls)}.values())
+
+    def _made(self, calls: Sequence[tuple[Decisions, Callable[[], Candidate]]]) -> list[Candidate]:
+        results = self._builders.run([call for _, call in calls])
+        for (decisions, _), result in zip(calls, results, strict=True):
+            if isinstance(result, Failed):
+                self._refused(decisions, result)
+        return [result for result in results if isinstance(result, Candidate)]
+
+    def enter(self, candidates: Sequence[Candidate]) -> list[float | None]:
+        """Take note that these will be measured, and give the seconds that the model expects."""
+        self._seen.update(candidate.point for candidate in candidates)
+        known = [trial for trial in self._recent if trial.record.seconds]
+        if len(known) < 2 * RECALLED:
+            return [None] * len(candidates)
+        scores = self._model.scores([*candidates, *(trial.candidate for trial in known)])
+        times = sorted((trial.seconds for trial in known), reverse=True)
+        wanted, yardsticks = scores[: len(candidates)], sorted(scores[len(candidates) :])
+        return list(map(float, np.interp(wanted, yardsticks, times)))
+
+    def observe(self, trials: Sequence[Trial]) -> None:
+        self.trials += len(trials)
+        self._recent += trials
+        worked = (trial for trial in (*self.leaders, *trials) if trial.record.seconds)
+        self.leaders = sorted(worked, key=lambda trial: trial.seconds)[:LEADERS]
+        for trial in trials:
+            self._model.learn(trial.record)
