@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.codegen import arithmetic
 from tilewright.codegen.arithmetic import any_lane, number, operate, splat
 from tilewright.codegen.builder import Builder, Value
-from tilewright.codegen.maths import inline_form
+from tilewright.codegen.maths import inline_form, needs_library
 from tilewright.codegen.memory import Memory
 from tilewright.codegen.spelling import quoted, stored_as, type_of, vector_of
 from tilewright.runtime.abi import function_symbol
@@ -154,24 +154,33 @@ class ExprEmitter:
             with self.masked(condition, inverted=True):
                 second = self.value(otherwise)
             return self.out.here(first.type, f"select {condition}, {first}, {second}")
+        return self._either(condition, lambda: self.value(then), lambda: self.value(otherwise))
+
+    def _either(self, condition: Value, *sides: Callable[[], Value]) -> Value:
+        """A branch to one of two ways of computing a value."""
         starts, after = (self.out.new_block(), self.out.new_block()), self.out.new_block()
         self.out.branch(condition, *starts)
         incoming = []
-        for start, side in zip(starts, (then, otherwise), strict=True):
+        for start, side in zip(starts, sides, strict=True):
             with self.out.scope(start):
-                incoming.append(f"[{self.value(side).name}, %{self.out.block.label}]")
+                incoming.append(f"[{(result := side()).name}, %{self.out.block.label}]")
                 self.out.jump(after)
         self.out.continue_in(after)
-        return self.out.here(
-            type_of(expr.dtype), f"phi {type_of(expr.dtype)} {', '.join(incoming)}"
-        )
+        return self.out.here(result.type, f"phi {result.type} {', '.join(incoming)}")
 
     def _call(self, expr: Call) -> Value:
         if (
             expr.op in MATHS
             and (simpler := inline_form(expr.op, expr.operands, self.out.module.target)) is not None
         ):
-            return self.value(simpler)
+            if (rare := needs_library(expr.op, expr.operands)) is None:
+                return self.value(simpler)
+            given = [self.value(operand) for operand in expr.operands]
+            return self._either(
+                any_lane(self.out, self.value(rare)),
+                lambda: self._library_call(expr.op, given, expr.dtype),
+                lambda: self.value(simpler),
+            )
         if expr.op == "stride":
             address, axis = expr.operands
             assert isinstance(address, Address) and isinstance(axis, Const)

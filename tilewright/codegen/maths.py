@@ -1,7 +1,7 @@
-"""`exp`, `erf` and `tanh` of float32 as plain arithmetic, which vectorizes.
+"""The common functions of float32 as plain arithmetic, which vectorizes.
 
-The coefficients are minimax fits of relative error. Each result is within 5e-7 of the true
-value, relatively, and keeps NaN, the infinities and the sign of zero.
+The listed coefficients are minimax fits of relative error, and the others Taylor's. Each result is
+within 5e-7 of the true value, relatively, and keeps NaN, the infinities and the sign of zero.
 """
 
 import math
@@ -10,7 +10,16 @@ from collections.abc import Callable, Sequence
 from tilewright.target import Target
 from tilewright.tir import Const, Expr, dtypes
 from tilewright.tir.expr import cast, select
-from tilewright.tir.intrinsics import call_llvm, maths, minimum, reinterpret
+from tilewright.tir.intrinsics import (
+    all_of,
+    any_of,
+    call_llvm,
+    maths,
+    maximum,
+    minimum,
+    polynomial,
+    reinterpret,
+)
 
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814559)
 _LN2_HIGH = 0.693359375  # has few enough bits that its multiples are exact
@@ -26,12 +35,18 @@ _TANH = (
     (1.0, 0.4671434, 0.025876977, 0.00032856327, 7.7765475e-07),
 )
 
+_EXPM1 = [1 / math.factorial(n) for n in range(1, 9)]
+_ATANH = [2 / n for n in range(1, 15, 2)]
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(5)]
+_COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(6)]
+_SQRT_HALF_BITS = 0x3F3504F3
+_LEAST_NORMAL = 2.0**-126
+_HALF_PI = (1.5707963267341256, 6.077100506506192e-11)  # the first has only 33 bits
+_WIDEST_ANGLE = 2.0**20  # up to which a multiple of that first part is exact
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total: Expr = Const(coefficients[-1], "float32")
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
+
+def _as(x: Expr, scalar: str) -> str:
+    return dtypes.with_lanes(scalar, dtypes.lanes(x.dtype))
 
 
 def exp(x: Expr, target: Target) -> Expr:
@@ -42,7 +57,7 @@ def exp(x: Expr, target: Target) -> Expr:
     shifted = x * (1 / math.log(2)) + _ROUNDER
     n = shifted - _ROUNDER
     r = n * (_LN2_HIGH - math.log(2)) + (n * -_LN2_HIGH + x)
-    power = _polynomial(r, _EXP)
+    power = polynomial(r, _EXP)
     if "avx512f" in target.features and x.dtype == "float32x16":
         every_lane, usual_rounding = Const(-1, "int16"), Const(4, "int32")
         operands = power, n, power, every_lane, usual_rounding
@@ -50,8 +65,7 @@ def exp(x: Expr, target: Target) -> Expr:
             vanishes, 0.0, call_llvm(x.dtype, "llvm.x86.avx512.mask.scalef.ps.512", *operands)
         )
     # 2^n is applied in two halves, since it may lie outside float32 while the result does not.
-    integer = dtypes.with_lanes("int32", dtypes.lanes(x.dtype))
-    biased = reinterpret(shifted, integer) - (0x4B400000 - 2 * 127)
+    biased = reinterpret(shifted, _as(x, "int32")) - (0x4B400000 - 2 * 127)
     half = biased >> 1
     first, second = (reinterpret(part << 23, x.dtype) for part in (half, biased - half))
     return select(vanishes, 0.0, power * first * second)
@@ -60,16 +74,80 @@ def exp(x: Expr, target: Target) -> Expr:
 def _saturating(x: Expr, fit: tuple[Sequence[float], Sequence[float]], limit: float) -> Expr:
     """An odd function that is x * P(x^2) / Q(x^2) up to `limit`, and 1 from there on."""
     square = x * x
-    ratio = x * _polynomial(square, fit[0]) / _polynomial(square, fit[1])
+    ratio = x * polynomial(square, fit[0]) / polynomial(square, fit[1])
     size = select(square >= limit**2, 1.0, minimum(maths("abs", ratio), 1.0))
     return maths("copysign", size, x)
 
 
-_INLINE: dict[str, Callable[[Expr, Target], Expr]] = {
+def _expm1(x: Expr, target: Target) -> Expr:
+    return select(maths("abs", x) < 0.5, x * polynomial(x, _EXPM1), exp(x, target) - 1)
+
+
+def _logarithm(x: Expr, dtype: str) -> Expr:
+    """Of a positive, finite x = 2^n * m, with m near 1: n ln 2 + 2 atanh((m - 1) / (m + 1))."""
+    tiny = x < _LEAST_NORMAL
+    bits = reinterpret(select(tiny, x * 2.0**24, x), _as(x, "int32"))
+    n = (bits - _SQRT_HALF_BITS) >> 23
+    m = cast(reinterpret(bits - (n << 23), x.dtype), dtype)
+    ratio = (m - 1) / (m + 1)
+    series = polynomial(ratio * ratio, _ATANH if dtype == "float64" else _ATANH[:5])
+    return cast(select(tiny, n - 24, n), dtype) * math.log(2) + ratio * series
+
+
+def _log(x: Expr) -> Expr:
+    special = select(x == 0, -math.inf, select(x < 0, math.nan, x))
+    return select(all_of([x > 0, x < math.inf]), _logarithm(x, "float32"), special)
+
+
+def _log1p(x: Expr) -> Expr:
+    """The quotient makes up for what the sum rounded away."""
+    total = x + 1
+    return select(any_of([total == 1, x == math.inf]), x, _log(total) * (x / (total - 1)))
+
+
+def _power(base: Expr, exponent: Expr, target: Target) -> Expr:
+    """The logarithm's error grows with the exponent, so it is taken in float64."""
+    product = _logarithm(base, "float64") * cast(exponent, "float64")
+    product = minimum(maximum(product, -200.0), 200.0)
+    high = cast(product, "float32")
+    power = exp(high, target) * (cast(product - cast(high, "float64"), "float32") + 1)
+    return select(base == 0, 0.0, power)
+
+
+def _sine(x: Expr, quarter_turns: int) -> Expr:
+    """sin(x + quarter_turns * pi / 2), from the angle to the nearest multiple of pi / 2."""
+    shifted = x * (2 / math.pi) + _ROUNDER
+    n = cast(shifted - _ROUNDER, "float64")
+    rest = cast(n * -_HALF_PI[1] + (n * -_HALF_PI[0] + cast(x, "float64")), "float32")
+    quadrant = reinterpret(shifted, _as(x, "int32")) + quarter_turns
+    square = rest * rest
+    size = select(quadrant & 1 == 0, rest * polynomial(square, _SINE), polynomial(square, _COSINE))
+    return reinterpret(reinterpret(size, quadrant.dtype) ^ (quadrant >> 1 << 31), x.dtype)
+
+
+_INLINE: dict[str, Callable[..., Expr]] = {
     "exp": exp,
+    "expm1": _expm1,
+    "log": lambda x, _: _log(x),
+    "log1p": lambda x, _: _log1p(x),
+    "pow": _power,
+    "sin": lambda x, _: _sine(x, 0),
+    "cos": lambda x, _: _sine(x, 1),
     "erf": lambda x, _: _saturating(x, _ERF, 3.92),
     "tanh": lambda x, _: _saturating(x, _TANH, 9.0),
 }
+
+
+def needs_library(op: str, operands: Sequence[Expr]) -> Expr | None:
+    """Where the inline form of a function does not hold, unless it holds everywhere."""
+    x, *rest = operands
+    if dtypes.scalar(x.dtype) != "float32" or op not in ("sin", "cos", "pow"):
+        return None
+    if op != "pow":
+        return maths("abs", x) > _WIDEST_ANGLE
+    vanishes = all_of([reinterpret(x, _as(x, "int32")) == 0, rest[0] > 0])
+    usual = all_of([x > 0, x < math.inf, maths("abs", rest[0]) < math.inf])
+    return ~any_of([usual, vanishes])
 
 
 def inline_form(op: str, operands: Sequence[Expr], target: Target) -> Expr | None:
@@ -78,5 +156,5 @@ def inline_form(op: str, operands: Sequence[Expr], target: Target) -> Expr | Non
     if dtypes.bits(dtype) == 16:
         return cast(maths(op, *(cast(x, "float32") for x in operands)), dtype)
     if op in _INLINE and dtypes.bits(dtype) == 32:
-        return _INLINE[op](operands[0], target)
+        return _INLINE[op](*operands, target)
     return None

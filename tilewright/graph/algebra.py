@@ -42,7 +42,7 @@ def share_equal_nodes(graph: Graph) -> Graph:
 
     def rule(value: Value, _: Counter[Value]) -> Value:
         key = value.op, tuple(map(identity, value.inputs)), tuple(value.attrs.items())
-        return first.setdefault(key, value)
+        return value if value.op and value.op.varies else first.setdefault(key, value)
 
     return rewrite(graph, rule)
 

@@ -9,10 +9,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.graph.ir import Graph, Value, apply, rewrite
-from tilewright.ops import movement
+from tilewright.ops import movement, neighbourhoods, patterns, sampling
 from tilewright.ops.operator import Kind, Operator
 from tilewright.ops.sizes import Shape, cell_count
 from tilewright.tir.expr import ONE
+
+# Operators that work along one `axis` of their first operand. Any others are tables for that axis.
+_ALONG_AN_AXIS = (
+    movement.strided_slice,
+    movement.extend,
+    movement.gather,
+    neighbourhoods.nearby_squares,
+    patterns.repeat,
+    sampling.interpolate,
+)
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -55,14 +65,17 @@ def _sink(value: Value, laid_out: set[Value]) -> Value | None:
     restored = [x for x in inputs if x.attrs.get("perm") == channels_first(rank)]
     if not (sinking := [x for x in restored if x.inputs[0] in laid_out]):
         return None
+    tables: Sequence[Value] = ()
     place = channels_first(rank)  # where each axis is while channels are last
     if op.kind is Kind.ELEMENTWISE:
         if all(x.shape != value.shape for x in sinking):
             return None
     elif op.kind is Kind.REDUCTION:
         attrs["axes"] = tuple(sorted(place[axis] for axis in attrs["axes"]))
-    elif op in (movement.concat, movement.strided_slice, movement.extend):
+    elif op is movement.concat:
         attrs["axis"] = place[attrs["axis"]]
+    elif op in _ALONG_AN_AXIS and inputs[0] in sinking and inputs[0].ndim == rank:
+        attrs["axis"], inputs, tables = place[attrs["axis"]], inputs[:1], inputs[1:]
     elif op is movement.pad:
         attrs["pads"] = tuple(attrs["pads"][axis] for axis in channels_last(rank))
     else:
@@ -72,7 +85,7 @@ def _sink(value: Value, laid_out: set[Value]) -> Value | None:
         whole = (*[ONE] * (rank - x.ndim), *x.shape)
         return transposed(reshaped(x, whole) if x.ndim < rank else x, channels_last(rank))
 
-    laid_out.add(sunk := apply(op, *(moved(x) if x.shape else x for x in inputs), **attrs))
+    laid_out.add(sunk := apply(op, *(moved(x) if x.shape else x for x in inputs), *tables, **attrs))
     return transposed(sunk, place)
 
 
@@ -80,7 +93,11 @@ def sink_transposes(graph: Graph) -> Graph:
     laid_out: set[Value] = set()  # values that are known to have their channels last
 
     def rule(value: Value, _: Counter[Value]) -> Value | None:
-        follows = value.kind is Kind.ELEMENTWISE and not laid_out.isdisjoint(value.inputs)
+        keeps_last = value.attrs.get("perm", [-1])[-1] == value.ndim - 1
+        keeps = keeps_last or value.op in (movement.reshape, patterns.span)
+        follows = (keeps or value.kind is Kind.ELEMENTWISE) and not laid_out.isdisjoint(
+            value.inputs
+        )
         if follows or "windows" in value.attrs:
             laid_out.add(value)
         return _sink(value, laid_out)

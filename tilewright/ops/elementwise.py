@@ -10,8 +10,23 @@ from tilewright.ops.operator import Kind, Operator, stage
 from tilewright.ops.sizes import broadcast_indices, broadcast_shape
 from tilewright.te import Tensor
 from tilewright.tir import dtypes
-from tilewright.tir.expr import Const, Expr, binary, negate, select
-from tilewright.tir.intrinsics import MATHS, maths, maximum, minimum
+from tilewright.tir.expr import Const, Expr, as_expr, binary, negate, select
+from tilewright.tir.intrinsics import (
+    MATHS,
+    all_of,
+    any_of,
+    maths,
+    maximum,
+    minimum,
+    polynomial,
+    reinterpret,
+)
+
+# A fit of P such that 1 / P(x)^16 is the normal distribution's share above x, to within 1e-6.
+_NORMAL_TAIL = (
+    1.0442737, 0.052077726, 0.022056567, 0.0034788614,
+    -2.9364566e-05, 9.250466e-05, -6.1750943e-06, 1.2658678e-06,
+)  # fmt: skip
 
 
 def elementwise(name: str, cell: Callable[..., Expr], alike: slice = slice(None)) -> Operator:
@@ -36,7 +51,24 @@ def _divide(a: Expr, b: Expr) -> Expr:
 def _power(base: Expr, exponent: Expr) -> Expr:
     if dtypes.is_float(base.dtype):
         return maths("pow", base, exponent.astype(base.dtype))
-    return maths("pow", base.astype("float64"), exponent.astype("float64")).astype(base.dtype)
+    if dtypes.is_float(exponent.dtype):
+        return maths("pow", base.astype("float64"), exponent.astype("float64")).astype(base.dtype)
+    # From 64 on only 0, 1 and -1 do not overflow, and their powers hang on the lowest bit alone.
+    count = select(all_of([exponent >= 0, exponent < 64]), exponent, (exponent & 1) + 62)
+    result, square = as_expr(1, base.dtype), base
+    for bit in range(6):
+        result, square = select(count >> bit & 1 == 1, result * square, result), square * square
+    return select(any_of([exponent >= 0, base == 1, base + 1 == 0]), result, Const(0, base.dtype))
+
+
+def _half_power(x: Expr) -> Expr:
+    """A square root, but for the signs that a power gives to -0 and to minus infinity."""
+    return te.abs(select(x == -math.inf, x, te.sqrt(x)))
+
+
+def _floor_mod(a: Expr, b: Expr) -> Expr:
+    """The result has the sign of `b`, even when it is zero."""
+    return maths("copysign", a % b, b) if dtypes.is_float(a.dtype) else a % b
 
 
 def _repeated_product(x: Expr, *, count: int) -> Expr:
@@ -52,9 +84,15 @@ def _sign(x: Expr) -> Expr:
 
 
 def _gelu(x: Expr, *, approximate: bool) -> Expr:
+    """Written so that the small results of negative cells do not come from a cancellation."""
     if approximate:
-        return x * 0.5 * (te.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    return x * 0.5 * (te.erf(x * math.sqrt(0.5)) + 1)
+        return x / (te.exp((x + x * x * x * 0.044715) * -math.sqrt(8 / math.pi)) + 1)
+    if x.dtype == "float64":
+        return x * 0.5 * (te.erf(x * math.sqrt(0.5)) + 1)
+    power = polynomial(te.abs(x), _NORMAL_TAIL)
+    for _ in range(4):
+        power = power * power
+    return x * select(x < 0, 1 / power, 1 - 1 / power)
 
 
 def _hard_sigmoid(x: Expr, *, alpha: float, beta: float) -> Expr:
@@ -73,11 +111,12 @@ add = elementwise("add", partial(binary, "+"))
 subtract = elementwise("subtract", partial(binary, "-"))
 multiply = elementwise("multiply", partial(binary, "*"))
 divide = elementwise("divide", _divide)  # integers round toward zero
-floor_mod = elementwise("floor_mod", partial(binary, "%"))
+floor_mod = elementwise("floor_mod", _floor_mod)
 trunc_mod = elementwise("trunc_mod", partial(binary, "truncmod"))
 smaller = elementwise("min", minimum)
 larger = elementwise("max", maximum)
 power = elementwise("power", _power, alike=slice(1))
+half_power = elementwise("power", _half_power)
 repeated_product = elementwise("power", _repeated_product)
 negative = elementwise("negative", lambda x: -x)
 reciprocal = elementwise("reciprocal", lambda x: _divide(Const(1, x.dtype), x))
@@ -93,6 +132,9 @@ bit_and = elementwise("and", partial(binary, "&"))
 bit_or = elementwise("or", partial(binary, "|"))
 bit_xor = elementwise("xor", partial(binary, "^"))
 bit_not = elementwise("not", lambda x: ~x)
+shift_left = elementwise("shift", partial(binary, "<<"))
+shift_right = elementwise("shift", partial(binary, ">>"))
+bit_cast = elementwise("bit_cast", lambda x, *, dtype: reinterpret(x, dtype))
 
 relu = elementwise("relu", lambda x: maximum(x, 0))
 leaky_relu = elementwise("leaky_relu", lambda x, slope: select(x < 0, x * slope, x))

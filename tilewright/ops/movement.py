@@ -165,15 +165,21 @@ def pad(x: Tensor, fill: Tensor, *, pads: Pads) -> Tensor:
 def extend(x: Tensor, *, axis: int, before: Expr, after: Expr, mode: str) -> Tensor:
     """`x` with a border along one axis that is made of its own cells."""
     size = x.shape[axis]
+    too_wide = simplify(maximum(before, after) >= size) is TRUE
+
+    def reflected(i: Expr) -> Expr:
+        i = i % maximum(size * 2 - 2, 1) if too_wide else maximum(i, -i)
+        return minimum(i, size * 2 - 2 - i)
+
     sources: dict[str, Callable[[Expr], Expr]] = {
         "edge": lambda i: minimum(maximum(i, 0), size - 1),
-        "reflect": lambda i: minimum(maximum(i, -i), size * 2 - 2 - i),
+        "reflect": reflected,
         "wrap": lambda i: i % size,
     }
     if mode not in sources:
         raise ModelError(f"unknown padding mode {mode!r}")
     expect(minimum(before, after) >= 0, f"cannot {mode}-pad by a negative width")
-    widest = maximum(before, after) if mode == "reflect" else ZERO
+    widest = maximum(before, after) if mode == "reflect" and not too_wide else ZERO
     expect(widest < size, f"an axis of extent {{}} is too short to {mode}-pad", size)
     shape = replaced(x.shape, axis, size + before + after)
     source = sources[mode]

@@ -9,10 +9,11 @@ from enum import Enum, auto
 from tilewright import te
 from tilewright.ops.sizes import simplify
 from tilewright.te import Reduce, Tensor
-from tilewright.tir.expr import TRUE, ExprLike, select
+from tilewright.tir.expr import TRUE, Const, Expr, ExprLike, select
 from tilewright.tir.intrinsics import all_of
 
 KEEP = "keep"  # the tag of a stage that must stay a block of its own
+FEW_TERMS = 8
 
 
 class Kind(Enum):
@@ -34,6 +35,7 @@ class Operator:
     name: str
     kind: Kind
     define: Callable[..., Tensor]
+    varies: bool = False  # whether each call may give another result, as a random key does
 
     def __call__(self, *operands: Tensor, **attrs: object) -> Tensor:
         return self.define(*operands, **attrs)
@@ -61,3 +63,11 @@ def stage(
         return result
     nothing = te.identity(rule.op, result.dtype)
     return stage(name, shape, lambda *at: select(runs, result[at], nothing))
+
+
+def sum_over(count: Expr, term: Callable[[Expr], Expr]) -> Expr | Reduce:
+    """A cell that is the sum of `term(k)` for `k` in `range(count)`. A few terms need no loop."""
+    if isinstance(count, Const) and 0 < count.value <= FEW_TERMS:
+        return sum((term(Const(k)) for k in range(1, count.value)), term(Const(0)))
+    k = te.reduce_axis((0, count), "k")
+    return te.sum(term(k), k)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tilewright import te
 from tilewright.ops.movement import replaced
 from tilewright.ops.operator import Kind, Operator, operator, stage
-from tilewright.ops.sizes import cell_count, simplify, unflatten
+from tilewright.ops.sizes import cell_count, expect, simplify, unflatten
 from tilewright.te import Tensor
 from tilewright.tir import dtypes
 from tilewright.tir.expr import ONE, TRUE, ZERO, Const, Expr, binary, select
@@ -78,6 +78,22 @@ def mean(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     count = cell_count(x.shape[axis] for axis in axes).astype(total.dtype)
     op = "/" if dtypes.is_float(x.dtype) else "truncdiv"
     return stage("mean", total.shape, lambda *at: binary(op, total[at], count).astype(x.dtype))
+
+
+@operator(Kind.REDUCTION)
+def arg_extreme(x: Tensor, *, axes: tuple[int], extreme: str, last: bool) -> Tensor:
+    """Where the first, or the `last`, "max" or "min" is along an axis. A NaN beats any number."""
+    (axis,) = axes
+    expect((extent := x.shape[axis]) > 0, f"an axis of extent {{}} has no {extreme}", extent)
+    best, k = _reduce(extreme, extreme, x, axes), te.reduce_axis((0, extent), "k")
+    counter = "int32" if simplify(extent < 2**31) is TRUE else "int64"  # twice as many lanes
+
+    def place(*at: Expr) -> te.Reduce:
+        cell = widened(x[replaced(at, axis, k)])
+        wins = te.any(cell == best[at], te.isnan(cell))
+        return te.reduce("max" if last else "min", k.astype(counter), k, where=wins)
+
+    return narrowed(stage(f"arg_{extreme}", best.shape, place), "int64")
 
 
 def exponentials(x: Tensor, axis: int, zero_hidden: bool = False) -> Tensor:

@@ -13,9 +13,10 @@ may return `NotImplemented` to have ONNX's own function for the operator expande
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias, TypeVar
 
+from tilewright.errors import ModelError
 from tilewright.graph.ir import Value
 
 Results: TypeAlias = Value | Sequence[Value | None]
@@ -65,3 +66,10 @@ def find_converter(op_type: str, opset: int, domain: str = "") -> Converter | No
 def supported_operators() -> dict[str, Converter]:
     """The newest converter of each operator that has one, by its full name."""
     return {name: versions[max(versions)] for name, versions in sorted(_converters.items())}
+
+
+def one_of(options: Collection[str], given: str, what: str) -> str:
+    """An attribute that names one of a few options."""
+    if given not in options:
+        raise ModelError(f"the {what} {given!r} is not one of {', '.join(options)}")
+    return given

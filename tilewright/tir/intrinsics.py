@@ -25,7 +25,7 @@ from tilewright.tir.expr import (
 
 # Lane-by-lane functions of floats, with their operand counts. `round` takes ties to even.
 MATHS = {
-    **dict.fromkeys(("exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "erf"), 1),
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "erf"), 1),
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 1),
     **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1),
     **dict.fromkeys(("floor", "ceil", "trunc", "round", "abs"), 1),
@@ -37,7 +37,7 @@ LANEWISE = frozenset({*MATHS, "reinterpret", "require"})
 _PURE_IN_C = {"abs", "labs", "llabs"} | {
     name + suffix
     for name in (*MATHS.keys() - {"abs"}, "fabs", "fmin", "fmax", "fmod", "fma", "cbrt", "hypot",
-                 "expm1", "erfc", "tgamma", "rint", "nearbyint", "ldexp", "nextafter")
+                 "erfc", "tgamma", "rint", "nearbyint", "ldexp", "nextafter")
     for suffix in ("", "f")
 }  # fmt: skip
 
@@ -113,6 +113,14 @@ def product(factors: Iterable[ExprLike]) -> Expr:
     for factor in factors:
         result = result * factor
     return result
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """By Horner's rule. The constant term comes first."""
+    total: Expr = Const(coefficients[-1], dtypes.scalar(x.dtype))
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
 
 
 def all_of(conditions: Iterable[ExprLike]) -> Expr:

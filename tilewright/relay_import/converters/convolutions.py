@@ -11,8 +11,8 @@ from tilewright.ops import window
 from tilewright.ops.sizes import expect, simplify, static
 from tilewright.ops.window import Window
 from tilewright.relay_import.arithmetic import add
-from tilewright.relay_import.registry import attributes_of, converts
-from tilewright.tir.expr import ZERO, Const
+from tilewright.relay_import.registry import attributes_of, converts, one_of
+from tilewright.tir.expr import ZERO, Const, Expr
 from tilewright.tir.intrinsics import ceildiv, maximum
 
 
@@ -24,16 +24,26 @@ def windows_of(
     pads: Sequence[int],
     auto_pad: str,
 ) -> tuple[Window, ...]:
-    rank = x.ndim - 2
+    return windows_over(x.shape[2:], sizes, strides, dilations, pads, auto_pad)
+
+
+def windows_over(
+    extents: Sequence[Expr],
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    auto_pad: str,
+) -> tuple[Window, ...]:
+    rank = len(extents)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0, 0] * rank
     if {len(sizes), len(strides), len(dilations), len(pads) / 2} != {rank} or rank < 1:
-        raise ModelError(f"the window's attributes do not fit an input of rank {x.ndim}")
+        raise ModelError(f"the window's attributes do not fit an input of rank {rank + 2}")
     if min(*sizes, *strides, *dilations) < 1 or min(pads) < 0:
         raise ModelError("sizes, strides and dilations must be positive, and pads not negative")
-    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"unknown auto_pad {auto_pad!r}")
+    one_of(("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), auto_pad, "auto_pad")
     windows = []
-    for axis, extent in enumerate(x.shape[2:]):
+    for axis, extent in enumerate(extents):
         bare = Window(sizes[axis], strides[axis], dilations[axis], ZERO, ZERO)
         if auto_pad == "NOTSET":
             bare = replace(bare, before=Const(pads[axis]), after=Const(pads[rank + axis]))
@@ -45,6 +55,14 @@ def windows_of(
             bare = replace(bare, before=before, after=simplify(total - before))
         windows.append(bare)
     return tuple(windows)
+
+
+def kernel_of(weights: Value, kernel_shape: Sequence[int]) -> tuple[int, ...]:
+    if not (sizes := static(weights.shape[2:]) or tuple(kernel_shape)):
+        raise ModelError("the weights must have a kernel of a fixed size")
+    for size, extent in zip(kernel_shape or sizes, weights.shape[2:], strict=True):
+        expect(extent == size, f"the weights {{}} do not fit a kernel of {size}", weights.shape)
+    return sizes
 
 
 def with_channels_last(x: Value, layer: Callable[[Value], Value]) -> Value:
@@ -65,10 +83,7 @@ def convolved(
     strides: Sequence[int] = (),
 ) -> Value:
     """`layer` gets the input and the weights with channels last, the windows and the groups."""
-    if not (sizes := static(weights.shape[2:]) or tuple(kernel_shape)):
-        raise ModelError("the weights must have a kernel of a fixed size")
-    for size, extent in zip(kernel_shape or sizes, weights.shape[2:], strict=True):
-        expect(extent == size, f"the weights {{}} do not fit a kernel of {size}", weights.shape)
+    sizes = kernel_of(weights, kernel_shape)
     if group < 1:
         raise ModelError(f"there cannot be {group} groups")
     windows = windows_of(x, sizes, strides, dilations, pads, auto_pad)

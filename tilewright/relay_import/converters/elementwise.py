@@ -1,4 +1,4 @@
-"""Arithmetic, logic and activations."""
+"""Arithmetic and logic."""
 
 import math
 from collections.abc import Callable
@@ -10,19 +10,19 @@ from tilewright.graph.ir import Value, apply, constant, scalar
 from tilewright.ops import elementwise as ew
 from tilewright.ops.operator import Operator
 from tilewright.relay_import.arithmetic import (
-    absolute,
     add,
     divide,
-    multiply,
-    tanh,
+    in_full_precision,
 )
-from tilewright.relay_import.registry import converts
+from tilewright.relay_import.files import dtype_of
+from tilewright.relay_import.registry import converts, one_of
+from tilewright.tir import dtypes
 
-_FUNCTIONS = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Round Sin Sinh"
-UNARY = {name: ew.FUNCTIONS[name.lower()] for name in f"{_FUNCTIONS} Sqrt Tan Tanh".split()} | {
+_FUNCTIONS = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p
+    Round Sin Sinh Sqrt Tan Tanh"""
+UNARY = {name: ew.FUNCTIONS[name.lower()] for name in _FUNCTIONS.split()} | {
     "BitwiseNot": ew.bit_not, "IsNaN": ew.is_nan, "Neg": ew.negative, "Not": ew.logical_not,
-    "Reciprocal": ew.reciprocal, "Relu": ew.relu, "Sigmoid": ew.sigmoid, "Sign": ew.sign,
-    "Softplus": ew.softplus,
+    "Reciprocal": ew.reciprocal, "Relu": ew.relu, "Sign": ew.sign,
 }  # fmt: skip
 BINARY = {
     "Add": ew.add, "Sub": ew.subtract, "Mul": ew.multiply, "Div": ew.divide, "Equal": ew.equal,
@@ -55,42 +55,32 @@ for _table, _converter in (
 converts("Greater")(lambda a, b: apply(ew.less, b, a))
 converts("GreaterOrEqual")(lambda a, b: apply(ew.less_equal, b, a))
 converts("Where")(lambda condition, a, b: apply(ew.where, condition, a, b))
-converts("Mean")(lambda *operands: divide(reduce(add, operands), len(operands)))
-converts("Softsign")(lambda x: divide(x, add(absolute(x), 1)))
-converts("Mish")(lambda x: multiply(x, tanh(apply(ew.softplus, x))))
-converts("HardSwish")(lambda x: multiply(x, apply(ew.hard_sigmoid, x, alpha=1 / 6, beta=0.5)))
-converts("LeakyRelu")(lambda x, *, alpha=0.01: apply(ew.leaky_relu, x, alpha))
-converts("Elu")(lambda x, *, alpha=1.0: apply(ew.elu, x, alpha))
-converts("Swish")(lambda x, *, alpha=1.0: multiply(x, apply(ew.sigmoid, multiply(x, alpha))))
-
-
-@converts("HardSigmoid")
-def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return apply(ew.hard_sigmoid, x, alpha=alpha, beta=beta)
-
-
-@converts("Selu")
-def selu(
-    x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
-) -> Value:
-    return multiply(apply(ew.elu, x, alpha), gamma)
-
-
-@converts("Gelu")
-def gelu(x: Value, *, approximate: str = "none") -> Value:
-    return apply(ew.gelu, x, approximate=approximate == "tanh")
+converts("Mean")(in_full_precision(lambda *operands: divide(reduce(add, operands), len(operands))))
 
 
 @converts("Pow")
 def power(base: Value, exponent: Value) -> Value:
     if scalar(exponent) in (1, 2, 3, 4) and exponent.ndim <= base.ndim:
         return apply(ew.repeated_product, base, count=int(scalar(exponent)))
+    if scalar(exponent) == 0.5 and exponent.ndim <= base.ndim and dtypes.is_float(base.dtype):
+        return apply(ew.half_power, base)
     return apply(ew.power, base, exponent)
 
 
 @converts("Mod")
 def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     return apply(ew.trunc_mod if fmod else ew.floor_mod, a, b)
+
+
+@converts("BitShift", since=11)
+def bit_shift(x: Value, counts: Value, *, direction: str) -> Value:
+    left = one_of(("LEFT", "RIGHT"), direction, "direction") == "LEFT"
+    return apply(ew.shift_left if left else ew.shift_right, x, counts)
+
+
+@converts("BitCast", since=26)
+def bit_cast(x: Value, *, to: int) -> Value:
+    return x if x.dtype == dtype_of(to) else apply(ew.bit_cast, x, dtype=dtype_of(to))
 
 
 @converts("IsInf")
@@ -108,6 +98,6 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 
 @converts("Clip")
 def clip_6(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
-    largest = float(np.finfo(x.dtype).max)
+    largest = float(np.finfo("float16" if x.dtype == "float16" else "float32").max)
     bounds = (-largest if min is None else min, largest if max is None else max)
     return clip(x, *(constant(bound, x.dtype) for bound in bounds))

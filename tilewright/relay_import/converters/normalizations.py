@@ -1,58 +1,75 @@
 """Normalizations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilewright.errors import ModelError
-from tilewright.graph.ir import Value, apply, constant, scalar
+from tilewright.graph.ir import Value, apply
 from tilewright.graph.layout import reshaped, transposed
-from tilewright.ops import movement, reduction
-from tilewright.ops.sizes import cell_count, simplify
+from tilewright.ops import elementwise as ew
+from tilewright.ops import neighbourhoods, reduction
+from tilewright.ops.sizes import cell_count, expect, simplify
 from tilewright.relay_import.arithmetic import (
+    absolute,
     add,
     converted,
     divide,
     exp,
-    log,
+    in_full_precision,
+    indices,
     multiply,
     reduce_max,
     reduce_sum,
     sqrt,
     square,
     subtract,
+    widened,
 )
 from tilewright.relay_import.converters.movement import flatten
 from tilewright.relay_import.files import dtype_of
-from tilewright.relay_import.operands import axis_in
+from tilewright.relay_import.operands import axes_in, axis_in
 from tilewright.relay_import.registry import converts
 from tilewright.tir import dtypes
-from tilewright.tir.expr import ONE, Const
+from tilewright.tir.expr import ONE, ZERO, Const
 
 
-def _softmax(x: Value) -> Value:
-    return apply(reduction.softmax, x, axes=(x.ndim - 1,))
+def softmax(x: Value, axis: int) -> Value:
+    swap = list(range(x.ndim))
+    swap[axis], swap[-1] = swap[-1], axis
+    return transposed(apply(reduction.softmax, transposed(x, swap), axes=(x.ndim - 1,)), swap)
 
 
-def _log_softmax(x: Value) -> Value:
-    shifted = subtract(x, reduce_max(x, axes=(x.ndim - 1,)))
-    return subtract(shifted, log(reduce_sum(exp(shifted), axes=(x.ndim - 1,))))
+def log_softmax(x: Value, axis: int) -> Value:
+    """The peak's own term of 1 is kept out of the sum, where it would swallow the small ones."""
+    shifted = subtract(wide := widened(x), reduce_max(wide, axes=(axis,)))
+    is_peak = apply(ew.equal, shifted, 0)
+    lesser = reduce_sum(apply(ew.where, is_peak, 0, exp(shifted)), axes=(axis,))
+    ties = subtract(reduce_sum(converted(is_peak, wide.dtype), axes=(axis,)), 1)
+    return converted(subtract(shifted, apply(ew.FUNCTIONS["log1p"], add(lesser, ties))), x.dtype)
 
 
-def _register_softmax(name: str, on_rows: Callable[[Value], Value]) -> None:
-    @converts(name, since=13)  # along one axis
+def hardmax(x: Value, axis: int) -> Value:
+    if x.shape[axis] is ZERO:
+        return x
+    first = apply(reduction.arg_extreme, x, axes=(axis,), extreme="max", last=False)
+    places = indices(x.shape[axis], trailing=x.ndim - 1 - axis)
+    return converted(apply(ew.equal, places, first), x.dtype)
+
+
+def _register_softmax(name: str, along: Callable[[Value, int], Value]) -> None:
+    @converts(name, since=13)
     def along_axis(x: Value, *, axis: int = -1) -> Value:
-        swap, axis = list(range(x.ndim)), axis_in(x.ndim, axis)
-        swap[axis], swap[-1] = swap[-1], axis
-        return transposed(on_rows(transposed(x, swap)), swap)
+        return along(x, axis_in(x.ndim, axis))
 
     @converts(name)
     def from_axis_on(x: Value, *, axis: int = 1) -> Value:
         if axis_in(x.ndim, axis) == x.ndim - 1:
-            return on_rows(x)
-        return reshaped(on_rows(flatten(x, axis=axis)), x.shape)
+            return along(x, x.ndim - 1)
+        return reshaped(along(flatten(x, axis=axis), 1), x.shape)
 
 
-_register_softmax("Softmax", _softmax)
-_register_softmax("LogSoftmax", _log_softmax)
+_register_softmax("Softmax", softmax)
+_register_softmax("LogSoftmax", log_softmax)
+_register_softmax("Hardmax", hardmax)
 
 
 def _for_channels(vector: Value, x: Value) -> Value:
@@ -60,6 +77,12 @@ def _for_channels(vector: Value, x: Value) -> Value:
     return reshaped(
         converted(vector, x.dtype), (*vector.shape, *[ONE] * (x.ndim - 1 - vector.ndim))
     )
+
+
+def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the variance."""
+    mean = apply(reduction.mean, x, axes=tuple(axes))
+    return mean, apply(reduction.mean, square(subtract(x, mean)), axes=tuple(axes))
 
 
 @converts("BatchNormalization")
@@ -70,16 +93,26 @@ def batch_norm(
     mean: Value,
     variance: Value,
     *,
+    outputs: int,
+    opset: int,
     epsilon: float = 1e-5,
-    momentum: float = 0.9,  # for training
+    momentum: float = 0.9,
     spatial: int = 1,  # shown by the shapes
     training_mode: int = 0,
-) -> Value:
+) -> list[Value]:
+    if opset < 14 and outputs > 1:
+        raise ModelError("the outputs for training are supported from opset 14")
+    wide, running = widened(x), []
+    scale, bias, centre, spread = (_for_channels(v, wide) for v in (scale, bias, mean, variance))
     if training_mode:
-        raise ModelError("training is not supported")
-    scale, bias, mean, variance = (_for_channels(v, x) for v in (scale, bias, mean, variance))
-    factor = divide(scale, sqrt(add(variance, epsilon)))
-    return add(multiply(x, factor), subtract(bias, multiply(mean, factor)))
+        centre, spread = _moments(wide, (0, *range(2, x.ndim)))
+        for old, new in ((mean, centre), (variance, spread)):
+            fresh = multiply(reshaped(new, old.shape), 1 - momentum)
+            kept = multiply(converted(old, wide.dtype), momentum)
+            running.append(converted(add(kept, fresh), old.dtype))
+    factor = divide(scale, sqrt(add(spread, epsilon)))
+    y = add(multiply(wide, factor), subtract(bias, multiply(centre, factor)))
+    return [converted(y, x.dtype), *running]
 
 
 def _normalized(
@@ -119,35 +152,58 @@ def rms_norm(
 
 
 @converts("InstanceNormalization")
+@in_full_precision
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     unit = _normalized(x, 2, epsilon, stash_type=1)[0]
     return add(multiply(unit, _for_channels(scale, x)), _for_channels(bias, x))
 
 
-@converts("GroupNormalization", since=21)
+@converts("GroupNormalization", since=18)
+@in_full_precision
 def group_norm(
     x: Value,
     scale: Value,
     bias: Value,
     *,
+    opset: int,
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    groups = reshaped(
-        x, (x.shape[0], Const(num_groups), simplify(cell_count(x.shape[1:]) // num_groups))
+    expect(
+        x.shape[1] % num_groups == 0, f"{{}} channels do not make {num_groups} groups", x.shape[1]
     )
-    unit = reshaped(_normalized(groups, 2, epsilon, stash_type)[0], x.shape)
-    return add(multiply(unit, _for_channels(scale, x)), _for_channels(bias, x))
+    groups = (x.shape[0], Const(num_groups), simplify(x.shape[1] // num_groups))
+    unit = _normalized(reshaped(x, (*groups, cell_count(x.shape[2:]))), 2, epsilon, stash_type)[0]
+    each = (groups[1], groups[2] if opset >= 21 else ONE, ONE)  # before, a group had one scale
+    return reshaped(add(multiply(unit, reshaped(scale, each)), reshaped(bias, each)), x.shape)
 
 
-@converts("Dropout", since=12)  # the ratio became an input
-def dropout(
-    x: Value, ratio: Value | None = None, training: Value | None = None, *, seed: int = 0
-) -> list[Value]:
-    if training and scalar(training) is not False:
-        raise ModelError("training is not supported")
-    return [x, apply(movement.expand, constant(True), shape=x.shape)]
+@converts("MeanVarianceNormalization", since=9)
+@in_full_precision
+def mean_variance_norm(
+    x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    mean, variance = _moments(x, axes_in(x.ndim, axes or range(x.ndim)))
+    return divide(subtract(x, mean), add(sqrt(variance), epsilon))
 
 
-converts("Dropout")(lambda x, *, ratio=0.5: x)
+@converts("LpNormalization")
+@in_full_precision
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    if p not in (1, 2):
+        raise ModelError(f"the order must be 1 or 2, not {p}")
+    total = reduce_sum(absolute(x) if p == 1 else square(x), axes=(axis_in(x.ndim, axis),))
+    norm = total if p == 1 else sqrt(total)
+    return divide(x, apply(ew.where, apply(ew.equal, norm, 0), 1, norm))
+
+
+@converts("LRN")
+@in_full_precision
+def local_response_norm(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    if size < 1:
+        raise ModelError(f"a neighbourhood cannot have {size} channels")
+    squares = apply(neighbourhoods.nearby_squares, x, axis=axis_in(x.ndim, 1), size=size)
+    return multiply(x, apply(ew.power, add(multiply(squares, alpha / size), bias), -beta))

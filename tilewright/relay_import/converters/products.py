@@ -38,8 +38,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if b.ndim != 2 or (transA and a.ndim != 2):
-        raise ModelError("the second operand, and one that is transposed, must be a matrix")
+    if b.ndim != 2:
+        raise ModelError("the second operand must be a matrix")
 
     def scaled(x: Value, factor: float) -> Value:
         if factor == 1:
@@ -47,6 +47,7 @@ def gemm(
         exact = x if dtypes.is_float(x.dtype) else converted(x, "float64")
         return converted(multiply(exact, factor), x.dtype)
 
-    a, b = transposed(a, (1, 0)) if transA else a, transposed(b, (1, 0)) if transB else b
-    result = scaled(matmul(a, b), alpha)
+    if transA and a.ndim > 1:
+        a = transposed(a, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2))
+    result = scaled(matmul(a, transposed(b, (1, 0)) if transB else b), alpha)
     return add(result, scaled(c, beta)) if c and beta else result

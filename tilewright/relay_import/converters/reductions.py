@@ -8,6 +8,7 @@ from tilewright.graph.ir import Value, apply
 from tilewright.graph.layout import reshaped
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduction
+from tilewright.ops.movement import replaced
 from tilewright.relay_import.arithmetic import (
     absolute,
     add,
@@ -19,20 +20,24 @@ from tilewright.relay_import.arithmetic import (
     sqrt,
     square,
     subtract,
+    widened,
+    working_dtype,
 )
 from tilewright.relay_import.converters.elementwise import is_inf
-from tilewright.relay_import.operands import axes_in, integers_of
+from tilewright.relay_import.operands import axes_in, axis_in, integers_of
 from tilewright.relay_import.registry import converts
-from tilewright.tir import dtypes
 
 Reducer: TypeAlias = Callable[..., Value]  # takes a value, and `axes` by keyword
 
 
+def _real(x: Value) -> Value:
+    return converted(x, working_dtype(x.dtype))
+
+
 def log_sum_exp(x: Value, *, axes: Sequence[int]) -> Value:
-    peak = reduce_max(x, axes=axes)
-    if dtypes.is_float(x.dtype):  # an infinite peak, taken from itself, would give NaN
-        peak = apply(ew.where, is_inf(peak), 0, peak)
-    return converted(add(log(reduce_sum(exp(subtract(x, peak)), axes=axes)), peak), x.dtype)
+    peak = reduce_max(x := _real(x), axes=axes)
+    peak = apply(ew.where, is_inf(peak), 0, peak)  # taken from itself, it would give NaN
+    return add(log(reduce_sum(exp(subtract(x, peak)), axes=axes)), peak)
 
 
 REDUCERS: dict[str, Reducer] = {
@@ -43,8 +48,8 @@ REDUCERS: dict[str, Reducer] = {
     "ReduceMean": partial(apply, reduction.mean),
     "ReduceSumSquare": lambda x, axes: reduce_sum(square(x), axes=axes),
     "ReduceL1": lambda x, axes: reduce_sum(absolute(x), axes=axes),
-    "ReduceL2": lambda x, axes: converted(sqrt(reduce_sum(square(x), axes=axes)), x.dtype),
-    "ReduceLogSum": lambda x, axes: converted(log(reduce_sum(x, axes=axes)), x.dtype),
+    "ReduceL2": lambda x, axes: sqrt(_real(reduce_sum(square(x), axes=axes))),
+    "ReduceLogSum": lambda x, axes: log(_real(reduce_sum(x, axes=axes))),
     "ReduceLogSumExp": log_sum_exp,
 }
 
@@ -52,7 +57,7 @@ REDUCERS: dict[str, Reducer] = {
 def _register_reduction(name: str, reducer: Reducer) -> None:
     def along(x: Value, axes: Sequence[int], keepdims: int) -> Value:
         axes = axes_in(x.ndim, axes)
-        result = reducer(x, axes=axes)
+        result = converted(reducer(widened(x), axes=axes), x.dtype)
         rest = tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)
         return result if keepdims else reshaped(result, rest)
 
@@ -70,3 +75,18 @@ def _register_reduction(name: str, reducer: Reducer) -> None:
 
 for _name, _reducer in REDUCERS.items():
     _register_reduction(_name, _reducer)
+
+
+def _arg_extreme(extreme: str) -> Callable[..., Value]:
+    def convert(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        axis = axis_in(x.ndim, axis)
+        found = apply(
+            reduction.arg_extreme, x, axes=(axis,), extreme=extreme, last=bool(select_last_index)
+        )
+        return found if keepdims else reshaped(found, replaced(x.shape, axis))
+
+    return convert
+
+
+converts("ArgMax")(_arg_extreme("max"))
+converts("ArgMin")(_arg_extreme("min"))

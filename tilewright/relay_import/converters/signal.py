@@ -1,0 +1,216 @@
+"""Signals.
+
+A Fourier transform is a few matrix products in float64. On the way, complex rows are held as
+[..., part, n], with the real parts of a row and then its imaginary parts. Real rows have one part.
+"""
+
+import math
+from collections.abc import Callable
+
+from tilewright.errors import ModelError
+from tilewright.graph.ir import Value, apply, constant, literal
+from tilewright.graph.layout import reshaped, transposed
+from tilewright.ops import elementwise as ew
+from tilewright.ops import movement, patterns, product, signal
+from tilewright.ops.sizes import agree, cell_count, expect, simplify
+from tilewright.relay_import.arithmetic import add, converted, divide, indices, multiply
+from tilewright.relay_import.files import dtype_of
+from tilewright.relay_import.operands import axis_in, integers_of
+from tilewright.relay_import.operands import sizes_of as extents_of
+from tilewright.relay_import.registry import converts
+from tilewright.tir.expr import ONE, ZERO, Const, Expr
+from tilewright.tir.intrinsics import maximum
+
+TWO = Const(2)
+DIRECT = 64  # the longest transform that is not cut in shorter ones
+DIRECT_PRIME = 256  # and the longest that is not made a convolution, if it cannot be cut
+
+
+def _part(x: Value, index: int) -> Value:
+    return apply(movement.pick, x, axis=x.ndim - 2, index=index, shape=(ONE,))
+
+
+def _times_i(x: Value) -> Value:
+    swapped = apply(movement.strided_slice, x, axis=x.ndim - 2, start=ONE, stop=Const(-3), step=-1)
+    return multiply(swapped, constant([[-1.0], [1.0]]))
+
+
+def _times(x: Value, factors: Value) -> Value:
+    """The product of real or complex rows with complex ones."""
+    by_real = multiply(_part(x, 0), factors)
+    return by_real if x.shape[-2] is ONE else add(by_real, multiply(_part(x, 1), _times_i(factors)))
+
+
+def _resized(x: Value, length: Expr) -> Value:
+    """Rows that are cut short, or filled up with zeros."""
+    if length is x.shape[-1]:
+        return x
+    pads = (*[(ZERO, ZERO)] * (x.ndim - 1), (ZERO, simplify(length - x.shape[-1])))
+    return apply(movement.pad, x, 0, pads=pads)
+
+
+def _roots(rows: Expr, columns: Expr, period: Expr, sign: int) -> Value:
+    turns = multiply(indices(rows, trailing=1), indices(columns))
+    return apply(signal.phasors, turns, period=period, sign=sign)
+
+
+def _direct(x: Value, bins: Expr, sign: int) -> Value:
+    *batch, parts, n = x.shape
+    matrix = _roots(n, bins, n, sign)
+    if parts is not ONE:
+        matrix = apply(movement.concat, matrix, _times_i(matrix), axis=0)
+    rows = reshaped(x, (cell_count(batch), matrix.shape[0]))
+    sums = apply(product.matmul, rows, reshaped(matrix, (matrix.shape[0], simplify(bins * 2))))
+    return reshaped(sums, (*batch, TWO, bins))
+
+
+def _factored(x: Value, a: Expr, b: Expr, sign: int) -> Value:
+    """Cooley and Tukey: `b` transforms of length `a`, a twist, and `a` transforms of length `b`."""
+    *batch, parts, n = x.shape
+    columns = transposed(reshaped(x, (cell_count(batch), parts, a, b)), (0, 3, 1, 2))
+    twisted = _times(_transform(columns, a, sign), _roots(b, a, n, sign))
+    spectra = _transform(transposed(twisted, (0, 3, 2, 1)), b, sign)
+    return reshaped(transposed(spectra, (0, 2, 3, 1)), (*batch, TWO, n))
+
+
+def _convolved(x: Value, n: int, sign: int) -> Value:
+    """Bluestein: as `2jk = j^2 + k^2 - (k - j)^2`, a transform is a convolution with a chirp."""
+    size = Const(1 << (2 * n - 2).bit_length())
+
+    def chirp(steps: Value, direction: int) -> Value:
+        return apply(signal.phasors, multiply(steps, steps), period=Const(2 * n), sign=direction)
+
+    around = apply(ew.smaller, indices(size), apply(ew.subtract, size.value, indices(size)))
+    response = divide(_transform(chirp(around, -sign), size, -1), size.value)
+    twist = chirp(indices(Const(n)), sign)
+    spectrum = _transform(_resized(_times(x, twist), size), size, -1)
+    return _times(_resized(_transform(_times(spectrum, response), size, 1), Const(n)), twist)
+
+
+def _transform(x: Value, bins: Expr, sign: int) -> Value:
+    """The first `bins` of `sum(x[j] * exp(sign * 2 pi i * j * k / n))`, for each row of n cells."""
+    if not isinstance(length := x.shape[-1], Const) or (n := length.value) <= DIRECT:
+        return _direct(x, bins, sign)
+    passes = math.ceil(math.log(n, DIRECT) - 1e-9)
+    divisors = [d for d in range(2, math.isqrt(n) + 1) if n % d == 0]
+    if divisors:
+        factor = min(divisors, key=lambda d: abs(d - n ** (1 / passes)))
+        return _resized(_factored(x, Const(factor), Const(n // factor), sign), bins)
+    return _direct(x, bins, sign) if n <= DIRECT_PRIME else _resized(_convolved(x, n, sign), bins)
+
+
+def _real_inverse(half: Value, n: Expr) -> Value:
+    """The real rows whose spectra begin with `half`. Inner bins count for their mirror images."""
+    half = _resized(half, simplify(n // 2 + 1))
+    doubled = multiply(indices(half.shape[-1]), 2)
+    alone = apply(ew.equal, apply(ew.floor_mod, doubled, literal([n], ())), 0)
+    whole = multiply(half, apply(ew.where, alone, constant(1.0), constant(2.0)))
+    return _part(_transform(_resized(whole, n), n, 1), 0)
+
+
+def _fourier(x: Value, axis: int, length: Expr | None, inverse: int, onesided: int) -> Value:
+    """The transform of `x`, whose last axis holds the parts."""
+    if (axis := axis_in(x.ndim, axis)) == x.ndim - 1 or x.shape[-1] not in (ONE, TWO):
+        raise ModelError("the last axis holds a cell's 1 or 2 parts, and cannot be transformed")
+    n = x.shape[axis] if length is None else length
+    if inverse and onesided and length is None:
+        n = simplify((n - 1) * 2)
+    expect(n > 0, "cannot transform {} cells", n)
+    order = [*(other for other in range(x.ndim) if other != axis), axis]
+    rows = transposed(converted(x, "float64"), order)
+    if inverse and onesided:
+        rows = _real_inverse(rows, n)
+    else:
+        bins = simplify(n // 2 + 1) if onesided else n
+        rows = _transform(_resized(rows, n), bins, 1 if inverse else -1)
+    if inverse:
+        rows = divide(rows, converted(literal([n], ()), "float64"))
+    return converted(transposed(rows, [order.index(a) for a in range(x.ndim)]), x.dtype)
+
+
+def _length(value: Value | None, what: str) -> Expr | None:
+    """A transform's length decides how it is factored, so it has to be fixed."""
+    return Const(*integers_of(value, what)) if value else None
+
+
+@converts("DFT", since=17)
+def dft_17(
+    x: Value, length: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Value:
+    return _fourier(x, axis, _length(length, "the length"), inverse, onesided)
+
+
+@converts("DFT", since=20)  # `axis` became an input
+def dft(
+    x: Value,
+    length: Value | None = None,
+    axis: Value | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Value:
+    (along,) = integers_of(axis, "the axis") if axis else [-2]
+    return dft_17(x, length, axis=along, inverse=inverse, onesided=onesided)
+
+
+@converts("STFT", since=17)
+def stft(
+    x: Value,
+    frame_step: Value,
+    window: Value | None = None,
+    frame_length: Value | None = None,
+    *,
+    onesided: int = 1,
+) -> Value:
+    x = reshaped(x, (*x.shape, ONE)) if x.ndim == 2 else x
+    (step,), length = integers_of(frame_step, "the step"), _length(frame_length, "the length")
+    if step < 1 or x.ndim != 3:
+        raise ModelError("the signal must be [batch, time, part], and the step positive")
+    if length is None:
+        length = window.shape[0] if window else x.shape[1]
+    frames = apply(patterns.frames, converted(x, "float64"), axis=1, length=length, step=step)
+    if window:
+        agree(window.shape[0], length, "the window must be as long as a frame")
+        frames = multiply(frames, reshaped(converted(window, "float64"), (length, ONE)))
+    return converted(_fourier(frames, 2, None, inverse=0, onesided=onesided), x.dtype)
+
+
+def _window(size: Value, weights: tuple[float, ...], periodic: int, element_type: int) -> Value:
+    (count,) = extents_of(size, "the size")
+    period = simplify(maximum(count if periodic else count - 1, 1))
+    cells = apply(signal.cosine_window, size=count, period=period, weights=weights)
+    return converted(cells, dtype_of(element_type))
+
+
+def _fixed_window(*weights: float) -> Callable[..., Value]:
+    def convert(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+        return _window(size, weights, periodic, output_datatype)
+
+    return convert
+
+
+converts("HannWindow", since=17)(_fixed_window(0.5, -0.5))
+converts("BlackmanWindow", since=17)(_fixed_window(0.42, -0.5, 0.08))
+converts("HammingWindow", since=17)(_fixed_window(25 / 46, -21 / 46))
+
+
+@converts("HammingWindow", since=29)  # the weights became attributes, with other defaults
+def hamming_window(
+    size: Value,
+    *,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    output_datatype: int = 1,
+    periodic: int = 1,
+) -> Value:
+    return _window(size, (alpha, -beta), periodic, output_datatype)
+
+
+@converts("MelWeightMatrix", since=17)
+def mel_weight_matrix(
+    bands: Value, length: Value, rate: Value, low: Value, high: Value, *, output_datatype: int = 1
+) -> Value:
+    (count,), (n,) = extents_of(bands, "the bands"), extents_of(length, "the length")
+    numbers = (reshaped(x, ()) for x in (rate, low, high))
+    filters = apply(signal.mel_filters, *numbers, bands=count, length=n)
+    return converted(filters, dtype_of(output_datatype))
