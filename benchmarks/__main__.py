@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
-from platformdirs import user_cache_path
 
 import tilewright as tw
 from benchmarks import engines, workloads
+from benchmarks.tables import print_table
 from tilewright.tuner.database import Database
 
 PEERS = {"ONNX Runtime": engines.onnxruntime, "OpenVINO": engines.openvino}
@@ -71,22 +71,16 @@ def measure(path, cases, shapes, budget, args):
 
 def rows(args):
     names = [name for name in args.workloads if name != "any-size"]
-    for path, is_layer in workloads.fetch(names, args.folder, args.seed):
+    for path, is_layer in workloads.fetch(names, args.folder.resolve(), args.seed):
         inputs = dict(np.load(path.with_suffix(".npz")))
         shapes = {name: array.shape for name, array in inputs.items()}
         yield from measure(
             path, {path.stem: inputs}, shapes, args.layer_budget if is_layer else args.budget, args
         )
     if "any-size" in args.workloads:
-        ((path, _),) = workloads.fetch(["minilm"], args.folder, args.seed)
+        ((path, _),) = workloads.fetch(["minilm"], args.folder.resolve(), args.seed)
         cases = {f"minilm {b}x{n}": workloads.sentence_inputs(b, n) for b, n in SENTENCES}
         yield from measure(path, cases, None, args.budget, args)
-
-
-def _cell(column, value):
-    if isinstance(value, str):
-        return value
-    return format(value, ".2f" if "ratio" in column else ".0e" if column == "error" else ".3g")
 
 
 def main():
@@ -99,18 +93,8 @@ def main():
     cli.add_argument("--rounds", type=int, default=7)
     cli.add_argument("--seconds", type=float, default=0.2, help="of one engine's turn in a round")
     cli.add_argument("--seed", type=int, default=0, help="of the random layers")
-    cli.add_argument("--folder", type=Path, default=user_cache_path("tilewright") / "benchmarks")
-    table = []
-    for name, row in rows(cli.parse_args()):
-        if not table:
-            print(f"| Workload | {' | '.join(row)} |\n|{'---|' * (len(row) + 1)}")
-        table.append(row)
-        cells = (_cell(k, v) for k, v in row.items())
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    for key in (key for key in table[0] if "ratio" in key):
-        ratios = [row[key] for row in table if key in row]
-        mean = statistics.geometric_mean(ratios)
-        print(f"\n{key}: geometric mean {mean:.2f}, least {min(ratios):.2f}")
+    cli.add_argument("--folder", type=Path, default=workloads.FOLDER)
+    table = print_table(rows(cli.parse_args()))
     if not all(row["error"] <= TOLERANCE for row in table):
         sys.exit(f"an output differs from ONNX Runtime's by more than {TOLERANCE}")
 

@@ -3,7 +3,11 @@
 import multiprocessing
 import os
 import signal
+import statistics
+import subprocess
+import sys
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
@@ -45,11 +49,20 @@ def _megabytes():
     return [int(status[key].split()[0]) / 1024 for key in ("VmHWM", "RssAnon")]
 
 
-def _serve(pipe, load, *arguments):
+def aligned(array):
+    """A copy that starts on a cache line, as TVM's tensors do."""
+    room = np.empty(array.nbytes + 64, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % 64)
+    copy[...] = array
+    return copy
+
+
+def _serve(pipe):
+    load, arguments, aligning = pipe.recv()
     run, inputs = load(*arguments), None
     while (request := pipe.recv()) is not None:
         if isinstance(request, dict):
-            inputs = request
+            inputs = {k: aligned(x) for k, x in request.items()} if aligning else request
             pipe.send(np.array(run(inputs)))
             continue
         warm = time.perf_counter() + request / 4
@@ -64,12 +77,16 @@ def _serve(pipe, load, *arguments):
 
 
 class Engine:
-    def __init__(self, load, path, shapes, threads):
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, load, path, shapes, threads))
-        self._process.start()
-        theirs.close()
+    def __init__(self, load, *arguments, python=sys.executable, aligning=False):
+        """`load(*arguments)` gives the function to time. It is called in `python`."""
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            command = [python, "-m", __name__, str(theirs.fileno())]
+            root = Path(__file__).parents[1]
+            self._process = subprocess.Popen(
+                command, cwd=root, pass_fds=[theirs.fileno()], stdout=sys.stderr
+            )
+        self._pipe.send((load, arguments, aligning))
 
     def _ask(self, request):
         os.kill(self._process.pid, signal.SIGCONT)
@@ -88,4 +105,14 @@ class Engine:
 
     def close(self):
         self._process.kill()
-        self._process.join()
+        self._process.wait()
+
+
+def in_turn(engines, rounds=7, seconds=0.2):
+    """Each engine's median milliseconds, over rounds in which they take turns."""
+    times = [{name: e.time(seconds)[0] for name, e in engines.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in times) for name in engines}
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import numpy as np
+from platformdirs import user_cache_path
 
 from benchmarks import layers
 
+FOLDER = user_cache_path("tilewright") / "benchmarks"
 MODELS = ["resnet18", "resnet50", "mobilenet_v2", "minilm", "vit_base", "distilgpt2"]
 OTHER_MODELS = ["convnext_tiny", "regnet_y", "whisper_encoder"]
 GROUPS = {

@@ -39,7 +39,8 @@ def test_the_scripts_use_every_primitive():
         for name, member in vars(tw.Schedule).items()
         if ".primitives." in getattr(member, "__module__", "")
     }
-    assert primitives - set(re.findall(r"sch\.(\w+)\(", SOURCE)) == {"get_block", "enter_postproc"}
+    unused = primitives - set(re.findall(r"sch\.(\w+)\(", SOURCE))
+    assert unused == {"get_block", "enter_postproc", "infer_blocks"}  # the last is ours alone
 
 
 def test_tvm_spellings():
