@@ -25,6 +25,7 @@ from tilewright.tir import (
     Load,
     LoopKind,
     PrimFunc,
+    Ramp,
     Select,
     Seq,
     Stmt,
@@ -34,7 +35,7 @@ from tilewright.tir import (
     dtypes,
 )
 from tilewright.tir.access import Access, accesses, span
-from tilewright.tir.expr import ZERO, select
+from tilewright.tir.expr import ONE, ZERO, select
 from tilewright.tir.facts import is_index, slack
 from tilewright.tir.intrinsics import all_of, conjuncts
 from tilewright.tir.linear import linear
@@ -80,6 +81,7 @@ class _Accumulators:
     cell: tuple[Expr, ...]
     tile: list[For]
     touched: Expr
+    in_vectors: bool  # whether the updates take the tile's last loop at once, as an intrinsic's do
 
     def promoted(self, previous: Stmt, analyzer: Analyzer) -> list[Stmt]:
         """What takes the place of the loop and of the statement before it."""
@@ -95,7 +97,10 @@ class _Accumulators:
         else:
             written = self.touched
             first = select(written, buffer[self.cell], Const(0, buffer.dtype))
-        update = redirect(self.loop, buffer, registers, lambda _: slot)
+        updated: tuple[Expr, ...] = slot
+        if self.in_vectors:
+            updated = (*slot[:-1], Ramp(ZERO, ONE, tile_steps(self.tile[-1])))
+        update = redirect(self.loop, buffer, registers, lambda _: updated)
         steps = [
             self._over(Store(registers, slot, first)),
             self._widened(update, registers, written, analyzer),
@@ -187,20 +192,29 @@ def _accumulators(loop: Stmt, analyzer: Analyzer) -> _Accumulators | None:
         buffer = store.buffer
         if buffer.scope == REGISTERS or buffer not in store.value.buffers:
             continue
-        if any(loop.var in index.vars or not is_index(index) for index in store.indices):
+        cell, lanes = _by_lane(store.indices)
+        if any(loop.var in index.vars or not is_index(index) for index in cell):
             continue
         touches = accesses(loop, buffer)
         moving = {var for index in store.indices for var in index.vars}
-        tile = [inner for inner in touches[0].loops if inner.var in moving]
+        tile = [inner for inner in touches[0].loops if inner.var in moving] + lanes
         if (
             all(access.indices == store.indices for access in touches)
             and 0 < math.prod(map(tile_steps, tile)) <= MAX_CELLS
-            and _one_cell_each(store.indices, tile)
+            and _one_cell_each(cell, tile)
             and not any(_hides_cells(stmt, buffer) for stmt in walk(loop))
             and (touched := _first_step(touches, tile, analyzer)) is not None
         ):
-            return _Accumulators(loop, buffer, store.indices, tile, touched)
+            return _Accumulators(loop, buffer, cell, tile, touched, bool(lanes))
     return None
+
+
+def _by_lane(indices: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], list[For]]:
+    """Indices that end in a slice, as those of one of its cells, with a loop over them."""
+    if not (indices and isinstance(last := indices[-1], Ramp) and last.operands[1] is ONE):
+        return indices, []
+    lanes = For(Var("lane"), Const(dtypes.lanes(last.dtype)), NOTHING, LoopKind.VECTORIZED)
+    return (*indices[:-1], last.operands[0] + lanes.var), [lanes]
 
 
 def _hides_cells(stmt: Stmt, buffer: Buffer) -> bool:

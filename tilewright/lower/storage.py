@@ -15,6 +15,7 @@ from tilewright.tir import (
     If,
     LoopKind,
     PrimFunc,
+    Ramp,
     Seq,
     Stmt,
 )
@@ -86,13 +87,13 @@ def _compact(allocate: Allocate, touches: list[Access], analyzer: Analyzer) -> A
         _align(shape, old, block)
     new = Buffer(old.name, shape, old.dtype, old.scope)
 
-    def shifted(indices: tuple[Expr, ...]) -> list[Expr]:
-        return [
-            index if start is ZERO else (linear(index) - linear(start)).expr()
-            for index, start in zip(indices, starts, strict=True)
-        ]
+    return Allocate(new, redirect(allocate.body, old, new, lambda at: [*map(_from, at, starts)]))
 
-    return Allocate(new, redirect(allocate.body, old, new, shifted))
+
+def _from(index: Expr, start: Expr) -> Expr:
+    if isinstance(index, Ramp):
+        return index.rebuild([_from(index.operands[0], start), index.operands[1]])
+    return index if start is ZERO else (linear(index) - linear(start)).expr()
 
 
 def _align(shape: list[Expr], buffer: Buffer, block: Block) -> None:

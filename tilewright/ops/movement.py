@@ -137,6 +137,20 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     return stage("concat", shape, cell)
 
 
+@operator(Kind.LOOKUP)
+def appended(old: Tensor, new: Tensor, starts: Tensor, *, axis: int, extent: Expr) -> Tensor:
+    """Along `axis`, for each sample: as much of `old` as its start says, then `new`, then zeros."""
+    for other in {*range(old.ndim)} - {axis}:
+        agree(old.shape[other], new.shape[other], "cannot append")
+
+    def cell(*at: Expr) -> Expr:
+        place = at[axis] - as_index(starts[at[0]])
+        fresh = select(place < new.shape[axis], new[replaced(at, axis, place)], Const(0, new.dtype))
+        return select(place < 0, old[at], fresh)
+
+    return stage("appended", replaced(new.shape, axis, extent), cell)
+
+
 def padded_shape(x: Tensor, pads: Pads) -> Shape:
     return tuple(simplify(n + a + b) for n, (a, b) in zip(x.shape, pads, strict=True))
 

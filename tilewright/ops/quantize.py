@@ -7,7 +7,7 @@ from tilewright.ops.operator import Kind, operator, stage
 from tilewright.ops.sizes import expect
 from tilewright.te import Tensor
 from tilewright.tir import dtypes
-from tilewright.tir.expr import Expr
+from tilewright.tir.expr import Expr, select
 from tilewright.tir.intrinsics import ceildiv, maximum, minimum
 from tilewright.tir.small_types import FORMATS, power_of_two
 
@@ -35,11 +35,19 @@ def _dequantize(code: Expr, scale: Expr, zero: Expr) -> Expr:
     return (code.astype("float32") - zero.astype("float32")) * scale
 
 
+def _to_small_integer(x: Expr, *, dtype: str) -> Expr:
+    """ONNX leaves a float that is out of range undefined. It becomes 0, as it does in NumPy."""
+    least, most = dtypes.integer_range(dtype)
+    x = x.astype(dtypes.common(x.dtype, "float32"))
+    return select((x > least - 1) & (x < most + 1), x, 0).astype(dtype)
+
+
 def _to_power_of_two(x: Expr, *, rounding: str, saturate: bool) -> Expr:
     return power_of_two(x.astype("float32"), rounding, saturate)
 
 
 saturating_cast = elementwise("cast", _saturated)
+to_small_integer = elementwise("cast", _to_small_integer)
 to_power_of_two = elementwise("cast", _to_power_of_two)
 quantize = elementwise("quantize", _quantize, alike=slice(2))  # the result has the zero's dtype
 dequantize = elementwise("dequantize", _dequantize, alike=slice(0, 3, 2))

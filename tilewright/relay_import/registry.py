@@ -19,6 +19,8 @@ from typing import TypeAlias, TypeVar
 from tilewright.errors import ModelError
 from tilewright.graph.ir import Value
 
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
+
 Results: TypeAlias = Value | Sequence[Value | None]
 Converter: TypeAlias = Callable[..., Results]
 _Converter = TypeVar("_Converter", bound=Converter)

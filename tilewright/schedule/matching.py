@@ -105,10 +105,25 @@ class _Matcher:
         elif isinstance(wanted, Load) and isinstance(actual, Load):
             self.cell(wanted, actual)
         elif _label(wanted) is not None and _label(wanted) == _label(actual):
-            for pair in zip(wanted.operands, actual.operands, strict=True):
-                self.expression(*pair)
+            self.operands(wanted, actual)
         else:
             raise self.mismatch(wanted, actual)
+
+    def operands(self, wanted: Expr, actual: Expr) -> None:
+        """Match them in order, or else those of a sum or a product the other way round."""
+        before = Match(dict(self.found.values), dict(self.found.windows))
+        try:
+            for pair in zip(wanted.operands, actual.operands, strict=True):
+                self.expression(*pair)
+        except Refusal as refusal:
+            if not (isinstance(wanted, Binary) and wanted.op in ("+", "*")):
+                raise
+            self.found = before
+            try:
+                for pair in zip(wanted.operands, actual.operands[::-1], strict=True):
+                    self.expression(*pair)
+            except Refusal:
+                raise refusal from None
 
     def cell(self, wanted: Load, actual: Load) -> None:
         leading = len(actual.indices) - len(wanted.indices)

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from tilewright.tir import dtypes
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.expr import (
+    ONE,
     TRUE,
     ZERO,
     Address,
@@ -14,6 +16,7 @@ from tilewright.tir.expr import (
     Call,
     Expr,
     Load,
+    Ramp,
     Select,
     Var,
     negate,
@@ -180,6 +183,9 @@ def span(index: Expr, loops: Mapping[Var, Expr], analyzer: Analyzer) -> Span | N
 
     `analyzer` must know those variables' ranges. None means that no bounds were found.
     """
+    if isinstance(index, Ramp) and index.operands[1] is ONE:
+        ends = span(index.operands[0], loops, analyzer)
+        return ends and (ends[0], ends[1] + (dtypes.lanes(index.dtype) - 1))
     if not is_index(index):
         return None
     moving, first = analyzer.form(index).partition(lambda atom, _: not atom.vars.isdisjoint(loops))

@@ -17,7 +17,7 @@ from tilewright.tir.access import span
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.division import by_constant
 from tilewright.tir.expr import Binary, Const, Expr, ExprLike, Var, as_index, binary
-from tilewright.tir.intrinsics import all_of, maximum
+from tilewright.tir.intrinsics import all_of, flat_index, maximum
 from tilewright.tir.linear import linear
 from tilewright.tir.solve import is_one_to_one, solve, solved_vars
 from tilewright.tir.visit import substitute
@@ -152,8 +152,9 @@ class IndexMap:
         """`array` laid out by this map, with `pad_value`, or else zero, in the padding."""
         shape = [int(extent) for extent in self.map_shape(array.shape)]  # type: ignore[call-overload]
         fill = self.pad_value or 0
-        if (digits := self._digits(shape, array.shape)) is not None:
-            sizes = [[shape[output] for output in outputs] for outputs in digits]
+        finer, extents = self._unmerged(shape, array.shape)
+        if (digits := finer._digits(extents, array.shape)) is not None:
+            sizes = [[extents[output] for output in outputs] for outputs in digits]
             growth = [(0, math.prod(s) - n) for s, n in zip(sizes, array.shape, strict=True)]
             if any(after for _, after in growth):
                 array = np.pad(array, growth, constant_values=fill)
@@ -166,6 +167,22 @@ class IndexMap:
         packed = np.full(shape, fill, array.dtype)
         packed[tuple(cells)] = array
         return packed
+
+    def _unmerged(self, mapped: list[int], shape: Sequence[int]) -> tuple[IndexMap, list[int]]:
+        """A map to the same memory, and its shape, with `i * 4 + j % 4` as two outputs."""
+        terms = [sorted(linear(x).terms.items(), key=lambda term: -term[1]) for x in self.outputs]
+        parts = tuple(atom for output in terms for atom, _ in output)
+        facts = self._facts(shape)[1]
+        if len(parts) <= len(mapped) or not all(facts.nonnegative(linear(x)) for x in parts):
+            return self, mapped
+        finer = IndexMap(self.inputs, parts)
+        extents = [int(extent) for extent in finer.map_shape(shape)]  # type: ignore[call-overload]
+        same = linear(flat_index(parts, list(map(Const, extents)))).same(
+            linear(flat_index(self.outputs, list(map(Const, mapped))))
+        )
+        return (
+            (finer, extents) if same and math.prod(extents) == math.prod(mapped) else (self, mapped)
+        )
 
     def _digits(self, mapped: Sequence[int], shape: Sequence[int]) -> list[list[int]] | None:
         """If the map only splits and permutes axes: each input's outputs, the coarsest first."""

@@ -8,6 +8,7 @@ from tilewright.lower.prefetch import CACHE_LINE, PREFETCH
 from tilewright.schedule import BlockRV, LoopRV, Schedule
 from tilewright.tir import LoopKind, Store, dtypes, find_all
 from tilewright.tir.expr import ZERO
+from tilewright.tuner.dots import DotTiler, suits_dot_tiler, tile_grouping
 from tilewright.tuner.maps import tile_map
 from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, choose, handles, loops_of, own_loops
 from tilewright.tuner.reductions import ReductionTiler, adjacent_only_in_depth, shared_operand
@@ -140,6 +141,8 @@ class _Placer:
             loops = own_loops(sch, around[shared:], block, stage)
         else:
             loops = loops_of(sch, block, stage)
+        if grouping := tile_grouping(sch, stage, loops, self.stages, inside is not None):
+            return grouping
         axes = {axis for loop in loops for axis in loop.axes}
         reduces = stage.last_axis in axes and axes.intersection(stage.reduced)
         if not reduces or stage.ordered or adjacent_only_in_depth(sch, stage):
@@ -149,7 +152,8 @@ class _Placer:
             return tile_map(
                 sch, stage, loops, separable, producers, in_task, in_task and depth <= SHALLOW
             )
-        tiler = ReductionTiler(sch, block, stage, loops, separable)
+        kind = DotTiler if suits_dot_tiler(sch, stage, loops) else ReductionTiler
+        tiler = kind(sch, block, stage, loops, separable)
         nest = tiler.tile(None if inside else [self._chain(producer) for producer in producers])
         if inside and shared_operand(stage) is None:
             nest.for_consumers = None  # keep the rows together for the stages that follow

@@ -10,6 +10,7 @@ from typing import Protocol
 from tilewright.schedule import Schedule
 from tilewright.schedule.state import Decide
 from tilewright.tir import PrimFunc
+from tilewright.tuner.dots import prepare_dots, tensorize_dots
 from tilewright.tuner.inlining import find_blocks, inline_borders, inline_maps
 from tilewright.tuner.placement import place_stages
 from tilewright.tuner.prepare import prepare_reductions
@@ -26,8 +27,10 @@ RULES: tuple[Rule, ...] = (
     find_blocks,
     inline_maps,
     inline_borders,
+    prepare_dots,
     prepare_reductions,
     place_stages,
+    tensorize_dots,
 )
 
 

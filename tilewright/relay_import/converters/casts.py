@@ -6,6 +6,7 @@ from tilewright.ops import quantize
 from tilewright.relay_import.arithmetic import converted
 from tilewright.relay_import.files import dtype_of
 from tilewright.relay_import.registry import converts
+from tilewright.tir import dtypes
 from tilewright.tir.small_types import FORMATS, POWER_OF_TWO, ROUNDINGS
 
 
@@ -16,6 +17,8 @@ def _cast(x: Value, dtype: str, saturate: int, round_mode: str) -> Value:
         return apply(quantize.to_power_of_two, x, rounding=round_mode, saturate=bool(saturate))
     if x.dtype != dtype and dtype in FORMATS and saturate:
         return apply(quantize.saturating_cast, x, dtype=dtype)
+    if "float" in x.dtype and "int" in dtype and dtypes.is_storage(dtype):
+        return apply(quantize.to_small_integer, x, dtype=dtype)
     return converted(x, dtype)
 
 

@@ -115,7 +115,7 @@ def batch_norm(
     return [converted(y, x.dtype), *running]
 
 
-def _normalized(
+def normalized(
     x: Value, first: int, epsilon: float, stash_type: int, centred: bool = True
 ) -> tuple[Value, Value, Value]:
     """`x` with unit variance over its axes from `first` on; and its mean and its deviation."""
@@ -137,24 +137,23 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    unit, mean, deviation = _normalized(x, axis, epsilon, stash_type)
+    unit, mean, deviation = normalized(x, axis, epsilon, stash_type)
     statistics = [converted(s, dtype_of(stash_type)) for s in (mean, divide(1, deviation))]
     return [add(multiply(unit, scale), bias) if bias else multiply(unit, scale), *statistics]
 
 
 @converts("RMSNormalization")
-@converts("SimplifiedLayerNormalization")
 def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    unit = _normalized(x, axis, epsilon, stash_type, centred=False)[0]
+    unit = normalized(x, axis, epsilon, stash_type, centred=False)[0]
     return multiply(converted(unit, scale.dtype), scale)
 
 
 @converts("InstanceNormalization")
 @in_full_precision
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    unit = _normalized(x, 2, epsilon, stash_type=1)[0]
+    unit = normalized(x, 2, epsilon, stash_type=1)[0]
     return add(multiply(unit, _for_channels(scale, x)), _for_channels(bias, x))
 
 
@@ -174,7 +173,7 @@ def group_norm(
         x.shape[1] % num_groups == 0, f"{{}} channels do not make {num_groups} groups", x.shape[1]
     )
     groups = (x.shape[0], Const(num_groups), simplify(x.shape[1] // num_groups))
-    unit = _normalized(reshaped(x, (*groups, cell_count(x.shape[2:]))), 2, epsilon, stash_type)[0]
+    unit = normalized(reshaped(x, (*groups, cell_count(x.shape[2:]))), 2, epsilon, stash_type)[0]
     each = (groups[1], groups[2] if opset >= 21 else ONE, ONE)  # before, a group had one scale
     return reshaped(add(multiply(unit, reshaped(scale, each)), reshaped(bias, each)), x.shape)
 

@@ -19,7 +19,7 @@ from tilewright.relay_import.converters.convolutions import convolved
 from tilewright.relay_import.converters.products import as_matrices
 from tilewright.relay_import.files import dtype_of
 from tilewright.relay_import.operands import axis_in
-from tilewright.relay_import.registry import attributes_of, converts
+from tilewright.relay_import.registry import MICROSOFT, attributes_of, converts
 from tilewright.tir import dtypes
 from tilewright.tir.expr import ONE
 
@@ -45,7 +45,7 @@ def zero_point(zero: Value | None, dtype: str) -> Value:
     return squeezed(zero) if zero else constant(0, dtype)
 
 
-@converts("QuantizeLinear", domain="com.microsoft")
+@converts("QuantizeLinear", domain=MICROSOFT)
 @converts("QuantizeLinear")
 def quantize_linear(
     x: Value,
@@ -69,7 +69,7 @@ def quantize_linear(
     return quantized(converted(x, divided_as), scale, zero, bool(saturate))
 
 
-@converts("DequantizeLinear", domain="com.microsoft")
+@converts("DequantizeLinear", domain=MICROSOFT)
 @converts("DequantizeLinear")
 def dequantize_linear(
     x: Value,

@@ -58,7 +58,10 @@ def blockize(
         axis.var: (linear(o.var) * step + (linear(i.var) if i else 0)).expr()
         for axis, (o, i, step) in zip(old.axes, tiles, strict=True)
     }
+    # A guard that cuts between tiles, and never through one, moves out with the tile's start.
     parts = conjuncts(old.predicate)
+    simpler = map(outside.bind_all(extents.items()).simplify, parts)
+    parts = [b if b.vars.isdisjoint(extents) else a for a, b in zip(parts, simpler, strict=True)]
     guards = [part for part in parts if part.vars.isdisjoint(extents)]
     guards += [(axis.value >= 0) & (axis.value < axis.extent) for axis in outer]
     within = [_by_tile(part, tiles) for part in parts if not part.vars.isdisjoint(extents)]
