@@ -49,12 +49,18 @@ class BuiltModule:
 
     @cached_property
     def _main(self) -> Function:
-        return self[next(iter(self.signatures)) if len(self.signatures) == 1 else "main"]
+        return Function(self._library, self.signature(None), self.threads)
 
-    def __getitem__(self, name: str) -> Function:
+    def signature(self, name: str | None) -> Signature:
+        """Of the function `name`, or with None of the one that a call reaches."""
+        if name is None:
+            name = next(iter(self.signatures)) if len(self.signatures) == 1 else "main"
         if name not in self.signatures:
             raise ArgumentError(f"there is no function {name!r}, only {', '.join(self.signatures)}")
-        return Function(self._library, self.signatures[name], self.threads)
+        return self.signatures[name]
+
+    def __getitem__(self, name: str) -> Function:
+        return Function(self._library, self.signature(name), self.threads)
 
     def __call__(self, *arguments: object) -> None:
         self._main(*arguments)

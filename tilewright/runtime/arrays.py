@@ -29,8 +29,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def as_array(value: object, name: str, dtype: np.dtype[Any]) -> Array:
-    """A NumPy view of `value`, which must have this dtype."""
+def as_array(value: object, name: str, dtype: np.dtype[Any] | None) -> Array:
+    """A NumPy view of `value`, which must have this dtype, if one is given."""
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
     elif hasattr(value, "__dlpack__"):
@@ -40,7 +40,7 @@ def as_array(value: object, name: str, dtype: np.dtype[Any]) -> Array:
             raise ArgumentError(f"cannot read {name}: {error}") from error
     else:
         raise ArgumentError(f"{name} must be a NumPy or DLPack array, not {type(value).__name__}")
-    if array.dtype != dtype:
+    if dtype is not None and array.dtype != dtype:
         raise ArgumentError(f"{name} must have dtype {dtype}, not {array.dtype}")
     return array
 

@@ -74,17 +74,13 @@ class Function:
     def bind(self, *arguments: object) -> Callable[[], None]:
         """Check the arguments once, and return what makes the call."""
         parameters = self.signature.parameters
-        if len(arguments) != len(parameters):
-            names = ", ".join(parameter.name for parameter in parameters)
-            raise ArgumentError(
-                f"expected {len(parameters)} arguments ({names}), not {len(arguments)}"
-            )
+        check_count(self.signature, arguments)
         slots = np.zeros(len(parameters) + len(self.signature.sizes), np.int64)
         sizes: dict[str, int] = {}
         given: dict[int, Array] = {}
         for place, (parameter, argument) in enumerate(zip(parameters, arguments, strict=True)):
             if parameter.shape is None:
-                _put_scalar(slots[place : place + 1], parameter, argument)
+                put_scalar(slots[place : place + 1], parameter, argument)
                 sizes[parameter.name] = int(slots[place])
         for place, (parameter, argument) in enumerate(zip(parameters, arguments, strict=True)):
             if parameter.shape is not None:
@@ -105,7 +101,13 @@ class Function:
         return call
 
 
-def _put_scalar(slot: Array, parameter: Parameter, argument: object) -> None:
+def check_count(signature: Signature, arguments: Sequence[object]) -> None:
+    if len(arguments) != len(parameters := signature.parameters):
+        names = ", ".join(parameter.name for parameter in parameters)
+        raise ArgumentError(f"expected {len(parameters)} arguments ({names}), not {len(arguments)}")
+
+
+def put_scalar(slot: Array, parameter: Parameter, argument: object) -> None:
     cell = slot.view(numpy_dtype(parameter.dtype))
     try:
         np.copyto(cell[:1], argument, casting="same_kind")  # type: ignore[arg-type]
