@@ -1,0 +1,131 @@
+"""Check and time published, optimized and quantized models beside ONNX Runtime."""
+
+import argparse
+import sys
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+
+from benchmarks import engines, workloads
+from benchmarks.__main__ import TOLERANCE, compile_modules
+from benchmarks.tables import print_table
+
+PEER = "ONNX Runtime"
+FLIPS = 1.1  # a rounding that flips moves a quantized model's error by up to this factor
+
+
+@dataclass
+class Case:
+    path: Path
+    inputs: dict
+    original: Path | None = None  # the float model that a quantized one stands for
+
+
+def minilm(folder, file="model"):
+    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"))
+    original = None if file == "model" else minilm(folder).path
+    return Case(path, workloads.sentence_inputs(1, 128), original)
+
+
+def minilm_optimized(folder):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    case, path = minilm(folder), folder / "minilm_optimized.onnx"
+    if not path.exists():
+        optimized = optimize_model(str(case.path), "bert", num_heads=12, hidden_size=384)
+        optimized.save_model_to_file(str(path))
+    return Case(path, case.inputs)
+
+
+def resnet18_int8(folder, form):
+    """Quantized statically, in the form "QDQ" or "QOperator", and calibrated on noise."""
+    from onnxruntime import quantization
+
+    ((original, _),) = workloads.fetch(["resnet18"], folder, seed=0)
+    inputs = dict(np.load(original.with_suffix(".npz")))
+    path, rng = folder / f"resnet18_{form.lower()}.onnx", np.random.default_rng(1)
+    samples = (
+        {k: rng.standard_normal(x.shape, x.dtype) for k, x in inputs.items()} for _ in range(4)
+    )
+
+    class Samples(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(samples, None)
+
+    if not path.exists():
+        quantization.quantize_static(
+            original,
+            path,
+            Samples(),
+            quantization.QuantFormat[form],
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+        )
+    return Case(path, inputs, original)
+
+
+MODELS = {
+    "minilm": minilm,
+    "minilm_int8": partial(minilm, file="model_quantized"),
+    "minilm_optimized": minilm_optimized,
+    "resnet18_qdq": partial(resnet18_int8, form="QDQ"),
+    "resnet18_qoperator": partial(resnet18_int8, form="QOperator"),
+}
+
+
+def errors(case, outputs):
+    """Our error, and the most that is right.
+
+    For a float model that is the largest difference from the peer, over the largest magnitude. For
+    a quantized one it is the root mean square difference from the float model, over its size.
+    """
+    theirs, ours = outputs[PEER], [x for name, x in outputs.items() if name != PEER]
+    if case.original is None:
+        return max(np.abs(x - theirs).max() for x in ours) / np.abs(theirs).max(), TOLERANCE
+    exact = engines.onnxruntime(case.original, None, 1)(case.inputs)
+    peer, *own = (np.linalg.norm(x - exact) / np.linalg.norm(exact) for x in (theirs, *ours))
+    return max(own), peer * FLIPS
+
+
+def measure(case, args):
+    shapes = {name: array.shape for name, array in case.inputs.items()}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        modules, seconds = compile_modules(case.path, shapes, args.budget, args.threads, folder)
+        loaders = {PEER: (engines.onnxruntime, case.path)}
+        loaders |= {name: (engines.tilewright, module) for name, module in modules.items()}
+        running = {
+            name: stack.enter_context(closing(engines.Engine(load, file, shapes, args.threads)))
+            for name, (load, file) in loaders.items()
+        }
+        outputs = {name: engine.run(case.inputs) for name, engine in running.items()}
+        ms = engines.in_turn(running, args.rounds, args.seconds)
+    row = {f"{name}, ms": value for name, value in ms.items()}
+    row |= {f"{name} ratio": ms[PEER] / ms[name] for name in modules}
+    difference, allowed = errors(case, outputs)
+    return row | {"difference": difference, "allowed": allowed, "compile, s": seconds}
+
+
+def main():
+    cli = argparse.ArgumentParser(prog="python -m benchmarks.published", description=__doc__)
+    cli.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    cli.add_argument("--budget", type=float, default=0, help="seconds to tune a model; 0 not to")
+    cli.add_argument("--threads", type=int, default=2)
+    cli.add_argument("--rounds", type=int, default=5)
+    cli.add_argument("--seconds", type=float, default=0.2, help="of one engine's turn in a round")
+    cli.add_argument("--folder", type=Path, default=workloads.FOLDER)
+    args = cli.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    cases = ((name, MODELS[name](args.folder.resolve())) for name in args.models)
+    table = print_table((name, measure(case, args)) for name, case in cases)
+    if not all(row["difference"] <= row["allowed"] for row in table):
+        sys.exit("an output differs by more than is allowed")
+
+
+if __name__ == "__main__":
+    main()
