@@ -81,7 +81,7 @@ def test_maths(dtype, tolerance, kind):
 
 
 @pytest.mark.parametrize("target", ["host", "x86-64-v2"])
-@pytest.mark.parametrize("op", ["exp", "erf", "tanh"])
+@pytest.mark.parametrize("op", ["exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh"])
 def test_inline_maths_is_accurate_over_all_floats(op, target):
     if tw.target.host().lacks(tw.target.resolve(target)):
         pytest.skip("another architecture")
@@ -93,9 +93,22 @@ def test_inline_maths_is_accurate_over_all_floats(op, target):
     with np.errstate(all="ignore"):
         exact = (np.vectorize(math.erf) if op == "erf" else getattr(np, op))(x.astype(np.float64))
         np.testing.assert_allclose(y, exact.astype(np.float32), rtol=5e-7, atol=2e-45)
-    numbers = ~np.isnan(x)
+    numbers = ~np.isnan(exact)
     np.testing.assert_array_equal(np.signbit(y[numbers]), np.signbit(exact[numbers]))
-    assert f"{op}f" not in built.get_source("asm")
+    assert op in ("sin", "cos") or f"{op}f" not in built.get_source("asm")  # for huge angles
+
+
+def test_inline_powers_are_accurate_and_leave_odd_cases_to_the_library():
+    rng = np.random.default_rng(0)
+    bases = rng.integers(0, 0x7F800000, 20_000, dtype=np.uint32).view(np.float32)
+    exponents = (rng.uniform(-110, 95, len(bases)) / np.log(bases)).astype(np.float32)
+    odd = np.meshgrid(*[np.float32([0, -0.0, 1, -1, 3, -2.5, np.inf, -np.inf, np.nan])] * 2)
+    a, b = np.append(bases, np.repeat(odd[0], 16)), np.append(exponents, np.repeat(odd[1], 16))
+    func, (*_, y) = elementwise([lambda a, b: maths("pow", a, b)], LoopKind.VECTORIZED, a, b)
+    tw.build(func)(a, b, y)
+    with np.errstate(all="ignore"):
+        exact = np.power(a.astype(np.float64), b).astype(np.float32)
+    np.testing.assert_allclose(y, exact, rtol=5e-7, atol=2e-45)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -126,6 +126,8 @@ class _Box:
         if isinstance(expr, Cast):
             return _cast(first, expr.dtype)
         assert isinstance(expr, Binary | Call)
+        if expr.op in ("and", "or"):  # the second operand counts only where it decides
+            wanted = wanted & (first if expr.op == "and" else ~first)
         rest = [self.cells(operand, wanted) for operand in expr.operands[1:]]
         if isinstance(expr, Call) and expr.op == "require":
             if np.any(wanted & ~rest[0]):

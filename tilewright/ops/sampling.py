@@ -64,17 +64,11 @@ def _pixel(grid: Expr, *, extent: Expr, corners: bool) -> Expr:
     return (grid + 1) * 0.5 * (size - 1) if corners else ((grid + 1) * size - 1) * 0.5
 
 
-def _within_border(place: Expr, *, extent: Expr, margin: float) -> Expr:
-    inside = all_of([place >= -margin, place <= extent.astype(place.dtype) + (margin - 1)])
-    return select(inside, place, _clamped(place, extent))
-
-
 pixel = elementwise("pixel", _pixel)
-within_border = elementwise("within_border", _within_border)
 
 
-def _tap(coordinate: Expr, tap: Expr, count: Expr) -> Expr:
-    return te.floor(coordinate) + (tap - (count - 1) // 2).astype(coordinate.dtype)
+def _tap(base: Expr, tap: Expr, count: Expr) -> Expr:
+    return base + (tap - (count - 1) // 2).astype(base.dtype)
 
 
 @operator(Kind.LOOKUP)
@@ -84,7 +78,9 @@ def tap_places(coordinates: Tensor, *, count: Expr, extent: Expr, edge: str) -> 
     return stage(
         "places",
         (count, *coordinates.shape),
-        lambda t, *at: EDGES[edge](_tap(coordinates[at], t, count), extent).astype("int32"),
+        lambda t, *at: EDGES[edge](_tap(te.floor(coordinates[at]), t, count), extent).astype(
+            "int32"
+        ),
     )
 
 
@@ -93,7 +89,7 @@ def tap_weights(coordinates: Tensor, *, count: Expr, filter: Filter, shrink: Exp
     """The weights of those cells. Their distances are multiplied by `shrink`, to widen a filter."""
 
     def cell(t: Expr, *at: Expr) -> Expr:
-        distance = _tap(coordinates[at], t, count) - coordinates[at]
+        distance = _tap(te.floor(coordinates[at]) - coordinates[at], t, count)
         return filter(distance if shrink is ONE else distance * shrink.astype(distance.dtype))
 
     return stage("weights", (count, *coordinates.shape), cell)

@@ -80,11 +80,7 @@ def grid_sample(
     coordinates = []
     for axis, extent in enumerate(x.shape[2:]):
         unit = _column(points, 2, rank - 1 - axis)
-        along = apply(sampling.pixel, unit, extent=extent, corners=bool(align_corners))
-        if edge == "border":
-            margin = 0 if align_corners else 0.5
-            along = apply(sampling.within_border, along, extent=extent, margin=margin)
-        coordinates.append(along)
+        coordinates.append(apply(sampling.pixel, unit, extent=extent, corners=bool(align_corners)))
     cells = transposed(_sampled(x, coordinates, filter, edge), (0, 2, 1))
     return reshaped(converted(cells, x.dtype), (batch, x.shape[1], *places))
 
