@@ -6,12 +6,12 @@ from functools import partial
 
 from tilewright import te
 from tilewright.ops.operator import Kind, operator
-from tilewright.ops.procedure import Code, Script, each, procedure
+from tilewright.ops.procedure import Code, allocating, each, procedure, store
 from tilewright.ops.reduction import widened
-from tilewright.script import tir as T
 from tilewright.te import Tensor
-from tilewright.tir.expr import Const, Expr, binary, select
+from tilewright.tir.expr import Buffer, Const, Expr, Var, binary, select
 from tilewright.tir.intrinsics import maths, maximum
+from tilewright.tir.stmt import Let, seq
 
 
 def _log_add_exp(a: Expr, b: Expr) -> Expr:
@@ -27,29 +27,21 @@ _COMBINERS: dict[str, tuple[Callable[[Expr, Expr], Expr], float]] = {
 }
 
 
-@T.macro
-def _line(
-    x: Script, out: Script, combine: Script, start: Script, exclusive: bool, reverse: bool,
-    i: Script, j: Script,
-) -> None:  # fmt: skip
-    total = start
-    for step in range(x.shape[1]):
-        k = x.shape[1] - 1 - step if reverse else step
-        if exclusive:
-            out[i, k, j] = total
-        total = combine(total, widened(x[i, k, j]))
-        if not exclusive:
-            out[i, k, j] = total
-
-
 @operator(Kind.PROCEDURE)
 def cumulative(x: Tensor, *, combiner: str, exclusive: bool, reverse: bool) -> Tensor:
     """Combine the cells along the middle one of three axes, in order, keeping each result."""
     combine, neutral = _COMBINERS[combiner]
-    start = widened(Const(neutral, x.dtype))
+    start, (outer, count, inner) = widened(Const(neutral, x.dtype)), x.shape
+    totals = Buffer("totals", [outer, inner], start.dtype, "local")
+
+    def step(out: Tensor, i: Expr, done: Expr, j: Expr) -> Code:
+        k = count - 1 - done if reverse else done
+        before, after = Var("before", start.dtype), Var("after", start.dtype)
+        kept = [store(out, (i, k, j), before if exclusive else after), store(totals, (i, j), after)]
+        combined = Let(after, combine(before, widened(x[i, k, j])), seq(kept))
+        return Let(before, select(done > 0, totals[i, j], start), combined)
 
     def code(out: Tensor) -> Code:
-        line = partial(_line, x, out, combine, start, exclusive, reverse)
-        return each("line", [x.shape[0], x.shape[2]], line)
+        return allocating([totals], each("total", x.shape, partial(step, out), ordered=[1]))
 
     return procedure("cumulative", x.shape, x.dtype, code)

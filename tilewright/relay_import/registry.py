@@ -26,6 +26,7 @@ Converter: TypeAlias = Callable[..., Results]
 _Converter = TypeVar("_Converter", bound=Converter)
 
 _converters: defaultdict[str, dict[int, Converter]] = defaultdict(dict)
+overrides: dict[str, Converter] = {}  # users' own, by full name, which go before all of ours
 
 
 def plain_domain(domain: str) -> str:
@@ -61,7 +62,9 @@ def attributes_of(helper: Callable[..., object]) -> Callable[[_Converter], _Conv
 
 
 def find_converter(op_type: str, opset: int, domain: str = "") -> Converter | None:
-    versions = _converters.get(full_name(op_type, domain), {})
+    if (name := full_name(op_type, domain)) in overrides:
+        return overrides[name]
+    versions = _converters.get(name, {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
 
 

@@ -29,7 +29,8 @@ def shared_operand(stage: Stage) -> Load | None:
     """The load whose vectors serve several rows of the result, or the only row."""
     long = [axis for axis in stage.spatial if stage.extents[axis] > 1]
     wide = [load for load in stage.loads if stage.last_axis in load.vars]
-    shared = [load for load in wide if len(long) == 1 or not load.vars.issuperset(long)]
+    one_row = len(long) == 1 or any(load.vars.isdisjoint(long) for load in stage.loads)
+    shared = [load for load in wide if one_row or not load.vars.issuperset(long)]
     return shared[-1] if shared and len(stage.loads) > 1 else None
 
 
@@ -85,17 +86,15 @@ class ReductionTiler:
             loads=[(bool(x.vars & row_axes), stage.last_axis in x.vars) for x in stage.loads],
             taps=self.sliding.extent if self.sliding else 1,
             row_stride=stride and stride * size,
-            rows_bytes=sum(self._bytes(load) for load in stage.loads if load is not self.shared),
+            rows_bytes=sum(
+                self.stage.bytes_read(load) for load in stage.loads if load is not self.shared
+            ),
             result_bytes=_steps([*self.batch, *self.rows, self.columns]) * size,
-            columns_bytes=0 if self.shared is None else self._bytes(self.shared),
+            columns_bytes=0 if self.shared is None else self.stage.bytes_read(self.shared),
         )
 
     def _choose(self, what: str, costs: Mapping[Any, float]) -> Any:
         return choose(self.sch, costs, self.stage.knob(what))
-
-    def _bytes(self, load: Load) -> int:
-        cells = self.stage.count([axis for axis in self.stage.extents if axis in load.vars])
-        return min(cells * dtypes.itemsize(load.dtype), self.stage.context.bytes_of(load.buffer))
 
     def _taps(self, loops: Sequence[Loop]) -> list[Loop]:
         """The reduction's loops that slide a window along one of `loops`."""

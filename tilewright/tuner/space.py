@@ -10,10 +10,12 @@ from typing import Protocol
 from tilewright.schedule import Schedule
 from tilewright.schedule.state import Decide
 from tilewright.tir import PrimFunc
+from tilewright.tir.stmt import SCHEDULED
 from tilewright.tuner.dots import prepare_dots, tensorize_dots
 from tilewright.tuner.inlining import find_blocks, inline_borders, inline_maps
 from tilewright.tuner.placement import place_stages
 from tilewright.tuner.prepare import prepare_reductions
+from tilewright.tuner.procedures import share_out_procedures
 from tilewright.tuner.stages import Context
 
 
@@ -27,6 +29,7 @@ RULES: tuple[Rule, ...] = (
     find_blocks,
     inline_maps,
     inline_borders,
+    share_out_procedures,
     prepare_dots,
     prepare_reductions,
     place_stages,
@@ -46,6 +49,8 @@ def generate(
 ) -> Schedule:
     """One point of `func`'s space: by default, the one that is estimated to be fastest."""
     sch = Schedule(func, decide=decide)
+    if func.attrs.get(SCHEDULED):
+        return sch
     for rule in RULES if rules is None else rules:
         rule(sch, context)
     return sch

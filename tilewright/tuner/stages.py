@@ -114,6 +114,17 @@ class Stage:
     def count(self, axes: Sequence[Var]) -> int:
         return math.prod(self.extents[axis] for axis in axes)
 
+    def bytes_read(self, load: Load) -> int:
+        cells = self.count([axis for axis in self.extents if axis in load.vars])
+        return min(cells * dtypes.itemsize(load.dtype), self.context.bytes_of(load.buffer))
+
+    @cached_property
+    def repeats(self) -> Expr:
+        """How often the loops around it that drive none of its axes run it, as far as sizes say."""
+        driving = {var for axis in self.block.axes for var in axis.value.vars}
+        extents = [loop.extent for loop in self.outer_loops if loop.var not in driving]
+        return product(x for x in extents if not x.buffers and x.vars <= self.context.sizes.keys())
+
     @cached_property
     def last_axis(self) -> Var | None:
         """The spatial axis along which the stored cells are neighbours."""

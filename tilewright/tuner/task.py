@@ -54,10 +54,13 @@ class Kernel:
         """Operations and bytes. Of a table that is looked up, only the cells read count."""
         size: Expr = ZERO
         for buffer in self.func.buffers:
-            users = [stage.block for stage in self.stages if touches(stage.block, buffer)]
-            steps = sum((product(axis.extent for axis in block.axes) for block in users), ZERO)
-            size += minimum(product(buffer.shape), steps) * dtypes.itemsize(buffer.dtype)
-        return sum((stage.flops for stage in self.stages), ZERO), size
+            users = [stage for stage in self.stages if touches(stage.block, buffer)]
+            steps = (product(axis.extent for axis in x.block.axes) * x.repeats for x in users)
+            cells = product(buffer.shape)  # all of them, if only looser code touches it
+            size += (minimum(cells, sum(steps, ZERO)) if users else cells) * dtypes.itemsize(
+                buffer.dtype
+            )
+        return sum((stage.flops * stage.repeats for stage in self.stages), ZERO), size
 
     @cached_property
     def _heaviest(self) -> Stage | None:
