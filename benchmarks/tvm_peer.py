@@ -14,6 +14,7 @@ RESPELLED = {
     "@T.prim_func": "from tvm.script import tirx as T\n\n@T.prim_func(s_tir=True)",
     "T.block(": "T.sblock(",
     "T.alloc_buffer(": "T.sblock_alloc_buffer(",
+    "3.4028235e+38": "3.4028234e+38",  # the same float32, but TVM checks the range before rounding
 }
 
 

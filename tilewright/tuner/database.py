@@ -42,7 +42,8 @@ _JSON_COLUMNS = frozenset({"extents", "decisions", "features", "trace", "tasks"}
 # A row that is met again brings what has been learned since: a later win, or the end of a run.
 _MERGING = {
     Record: "won = excluded.won WHERE excluded.won > coalesce(won, 0)",
-    Run: "seconds = excluded.seconds, tasks = excluded.tasks WHERE seconds IS NULL",
+    Run: "seconds = excluded.seconds, tasks = excluded.tasks"
+    " WHERE seconds IS NULL AND excluded.seconds IS NOT NULL",
 }
 _HERE = "device = :device AND threads = :threads"
 _BEST_FIRST = "seconds IS NOT NULL ORDER BY won DESC, seconds"

@@ -1,0 +1,148 @@
+import random
+
+import pytest
+
+import tilewright as tw
+from tests.helpers import assert_same_ir, assert_same_output
+from tests.tuner.loose import loose_program
+from tilewright.script import from_source
+from tilewright.tir import AxisKind, Block, find_all
+
+HEAD = "@T.prim_func\ndef main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6)), S: T.Buffer((4,))):"
+LETTERS = {AxisKind.SPATIAL: "S", AxisKind.REDUCE: "R", AxisKind.SCAN: "C", AxisKind.OPAQUE: "O"}
+
+
+def inferred(body, **options):
+    sch = tw.Schedule(func := from_source(HEAD + body))
+    sch.infer_blocks(**options)
+    tw.tir.verify(sch.func)
+    assert_same_output(func, sch.func)
+    return sch.func
+
+
+def kinds(func):
+    """Each block's axes, with a star if it has an init."""
+    blocks = (block for block in find_all(func.body, Block) if block.axes)
+    return ["".join(LETTERS[a.kind] for a in b.axes) + "*" * bool(b.init) for b in blocks]
+
+
+def test_an_accumulator_becomes_a_reduction_and_its_use_an_epilogue():
+    before = """
+    s = T.alloc_buffer((1,))
+    for i in range(4):
+        s[0] = T.float32(0)
+        for k in range(6):
+            x = A[i, k]
+            s[0] += x * x
+        S[i] = T.sqrt(s[0])
+"""
+    after = """
+    s = T.alloc_buffer((4,))
+    for i, k in T.grid(4, 6):
+        with T.block("s"):
+            vi, vk = T.axis.remap("SR", [i, k])
+            with T.init():
+                s[vi] = T.float32(0)
+            s[vi] = s[vi] + A[vi, vk] * A[vi, vk]
+    for i in range(4):
+        with T.block("S"):
+            vi = T.axis.remap("S", [i])
+            S[vi] = T.sqrt(s[vi])
+"""
+    assert_same_ir(inferred(before), from_source(HEAD + after))
+
+
+CASES = {
+    "zeroed apart, summed in another order": (
+        """
+    for i in range(4):
+        S[i] = T.float32(0)
+    for k, j in T.grid(6, 4):
+        S[j] += A[j, k]
+""",
+        ["RS*"],
+    ),
+    "a running total": (
+        """
+    for i in range(4):
+        for j in range(1, 6):
+            B[i, j] = B[i, j - 1] + A[i, j]
+""",
+        ["SC"],
+    ),
+    "steps in time": (
+        """
+    for t in range(3):
+        for i, j in T.grid(4, 5):
+            B[i, j] = A[i, j] + A[i, j + 1]
+        for i, j in T.grid(4, 6):
+            A[i, j] = B[i, j] * 0.5
+""",
+        ["SS", "SS"],
+    ),
+    "a triangle": (
+        """
+    for i in range(4):
+        S[i] = T.float32(1)
+        for k in range(i + 1):
+            S[i] += A[i, k]
+""",
+        ["SR*"],
+    ),
+    "a sum that may have no terms keeps its start apart": (
+        """
+    for i in range(4):
+        S[i] = T.float32(1)
+        for k in range(i):
+            S[i] += A[i, k]
+""",
+        ["S", "SR"],
+    ),
+    "branches": (
+        """
+    for i, j in T.grid(4, 6):
+        if A[i, j] > 0:
+            B[i, j] = A[i, j]
+        else:
+            B[i, j] = T.float32(0)
+""",
+        ["SS"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "expected"), CASES.values(), ids=CASES)
+def test_kinds_of_axes(body, expected):
+    assert kinds(inferred(body)) == expected
+
+
+def test_sums_that_share_arithmetic_may_stay_together():
+    body = """
+    for i in range(4):
+        S[i] = T.float32(0)
+        B[i, 0] = T.float32(0)
+        for k in range(6):
+            weight = T.exp(A[i, k])
+            S[i] += weight
+            B[i, 0] += weight * A[i, k]
+"""
+    assert kinds(inferred(body)) == ["SR*"]
+    assert kinds(inferred(body, together=False)) == ["SR*", "SR*"]
+
+
+def test_a_program_in_blocks_is_refused():
+    sch = tw.Schedule(inferred(CASES["branches"][0]))
+    with pytest.raises(tw.ScheduleError, match="has a block"):
+        sch.infer_blocks()
+
+
+def check(seed):
+    sch = tw.Schedule(func := loose_program(random.Random(seed)))
+    sch.infer_blocks(together=seed % 2 == 0)
+    tw.tir.verify(sch.func)
+    assert_same_output(func, sch.func)
+
+
+def test_random_programs_keep_their_meaning():
+    for seed in range(100):
+        check(seed)
