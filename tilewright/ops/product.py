@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.ops.elementwise import elementwise
+from tilewright.ops.movement import checked_index
 from tilewright.ops.operator import Kind, operator, stage
 from tilewright.ops.reduction import blocked_sum, exponentials, narrowed, widened
 from tilewright.ops.sizes import agree, broadcast_indices, broadcast_shape
@@ -49,6 +50,20 @@ def matmul(a: Tensor, b: Tensor, *, diagonal: int | None = None) -> Tensor:
     """With a `diagonal`, the columns past `row + diagonal` are left zero."""
     counts = None if diagonal is None else lambda i, j, k: j <= i + diagonal
     return narrowed(_product(a, b, counts), a.dtype)
+
+
+@operator(Kind.CONTRACTION)
+def chosen_products(rows: Tensor, matrices: Tensor, choices: Tensor) -> Tensor:
+    """[row, choice, column]: each row times each of the matrices that it chooses, read in place."""
+    (count, depth), (groups, inputs, columns) = rows.shape, matrices.shape
+    count = agree(count, choices.shape[0], "each row needs its choices")
+    k = te.reduce_axis((0, agree(depth, inputs, "cannot multiply the matrices")), "k")
+
+    def cell(i: Expr, s: Expr, j: Expr) -> te.Reduce:
+        chosen = checked_index(choices[i, s], groups, "a group index is out of range")
+        return te.sum(widened(rows[i, k]) * widened(matrices[chosen, k, j]), k)
+
+    return narrowed(stage("matmul", (count, choices.shape[1], columns), cell, "isj"), rows.dtype)
 
 
 @operator(Kind.CONTRACTION)

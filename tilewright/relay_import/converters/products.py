@@ -6,7 +6,7 @@ from functools import partial
 from tilewright.errors import ModelError
 from tilewright.graph.ir import Value, apply
 from tilewright.graph.layout import reshaped, transposed
-from tilewright.ops import product
+from tilewright.ops import movement, product
 from tilewright.relay_import.arithmetic import add, converted, multiply
 from tilewright.relay_import.registry import converts
 from tilewright.tir import dtypes
@@ -51,3 +51,13 @@ def gemm(
         a = transposed(a, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2))
     result = scaled(matmul(a, transposed(b, (1, 0)) if transB else b), alpha)
     return add(result, scaled(c, beta)) if c and beta else result
+
+
+@converts("GroupedMatMul", since=29)
+def grouped_matmul(
+    x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    """ONNX's own function would copy a matrix for every row."""
+    matrices = transposed(weights, (0, 2, 1)) if transB else weights
+    sums = apply(product.chosen_products, x, matrices, groups)
+    return add(sums, apply(movement.gather, bias, groups, axis=0)) if bias else sums
