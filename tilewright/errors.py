@@ -21,6 +21,14 @@ class ModelError(Error):
     """A model or module file is missing, corrupt or unsupported."""
 
 
+class ShapeError(ModelError):
+    """An operator of a model can never take the shapes that it is given."""
+
+
+class UndecidedError(ModelError):
+    """A model's loop structure hangs on the values of its inputs, and none were given."""
+
+
 class ArgumentError(Error):
     """An argument or input has the wrong name, shape, dtype or value."""
 

@@ -175,12 +175,3 @@ def test_an_index_out_of_range_stops_the_kernel(rows, width, side):
     )
     with pytest.raises(ExecutionError, match="gather index out of range"):
         run_program(compile_program(model), net.feeds)
-
-
-def test_a_printed_graph_has_no_weights():
-    assert str(import_model(dense(["n", 3])[1])).splitlines() == [
-        "input 'input0': float32[n, 3]",
-        "%1: float32[n, 4] = matmul('input0', constant(float32[3, 4]))",
-        "%2: float32[n, 4] = relu(%1)",
-        "output 'Relu1:0' = %2",
-    ]

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tilewright.build import named_shape
 from tilewright.codegen import NativeCode, emit_module
-from tilewright.driver.host import RunWriter, derived_sizes, plan_function, work_function
+from tilewright.driver.host import RunWriter, output_sizes, plan_function
 from tilewright.driver.stored_ir import StoredKernel, encode_ir
 from tilewright.driver.weights import Weights
 from tilewright.driver.workload import (
@@ -17,11 +17,11 @@ from tilewright.driver.workload import (
     load_workload,
     size_names,
 )
-from tilewright.graph import Step, plan_memory
+from tilewright.graph import MemoryPlan, Step, plan_memory
 from tilewright.lower import lower_func
 from tilewright.runtime.abi import Parameter
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.call import PLAN, RUN, WORK
+from tilewright.runtime.call import PLAN, RUN
 from tilewright.runtime.machine import support_object
 from tilewright.runtime.manifest import FORMAT, MAIN, FunctionInfo, Manifest, StepInfo
 from tilewright.runtime.model import Model
@@ -80,15 +80,15 @@ class Compilation:
         }
 
     @cached_property
+    def _memory(self) -> MemoryPlan:
+        return plan_memory(self.workload.program)
+
+    @cached_property
     def native(self) -> NativeCode:
-        program = self.workload.program
-        memory = plan_memory(program)
+        program, memory = self.workload.program, self._memory
         run = RunWriter(self.workload, self.selections, memory, self._weights)
-        functions = run.functions(self.lowered) | {
-            PLAN: plan_function(program, memory),
-            WORK: work_function(self.workload, self.selections),
-        }
-        return NativeCode(emit_module(functions, self._target, [PLAN, WORK, RUN]), self._target)
+        functions = run.functions(self.lowered) | {PLAN: plan_function(program, memory)}
+        return NativeCode(emit_module(functions, self._target, [PLAN, RUN]), self._target)
 
     def model(self, threads: int | None = None) -> Model:
         """A module of this function alone, without its IR."""
@@ -98,8 +98,9 @@ class Compilation:
         """This function's entry in a manifest. What it names is added to `pieces`."""
         code = add_piece(pieces, "code", self.native.object_file())
         program = self.workload.program
-        derived = {extent: f"({extent})#{i}" for i, extent in enumerate(derived_sizes(program))}
-        names = size_names(program) | derived
+        derived = {e: f"({e})#{i}" for i, e in enumerate(output_sizes(program, planned=True))}
+        found = {e: f"data#{i}" for i, e in enumerate(output_sizes(program, planned=False))}
+        names = size_names(program) | derived | found
         outputs = tuple(
             Parameter(name, x.dtype, named_shape(x.shape, names), written=True)
             for name, x in program.outputs
@@ -109,6 +110,9 @@ class Compilation:
             outputs=outputs,
             sizes=tuple(size_names(program).values()),
             derived_sizes=tuple(derived.values()),
+            data_sizes=tuple(found.values()),
+            blocks=self._memory.block_count,
+            containers=tuple(self.workload.graph.containers),
             steps=tuple(map(self._step_info, program.steps)),
             code=code,
             constants=self._weights.pack(pieces),

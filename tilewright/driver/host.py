@@ -1,77 +1,58 @@
-"""A whole model's entry points, `plan`, `work` and `run`, as `runtime/call.py` calls them."""
+"""A whole model's entry points, `plan` and `run`, as `runtime/call.py` calls them."""
 
-import itertools
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from tilewright.driver.routines import Routines
 from tilewright.driver.waves import PARTS_PER_THREAD, in_parts
 from tilewright.driver.weights import Weights
 from tilewright.driver.workload import Workload
-from tilewright.graph import MemoryPlan, Program, Step, Variant
-from tilewright.runtime.call import RUN
+from tilewright.graph import Act, Demand, MemoryPlan, Program, Step, Value, Variant
+from tilewright.graph.actions import Branch, Control, Define, Loop, Read
+from tilewright.graph.memory import bytes_of
+from tilewright.runtime.call import RUN, TALLIES
 from tilewright.tir import (
     Address,
+    Allocate,
     Buffer,
     Const,
     Evaluate,
     Expr,
     For,
     If,
+    Load,
     LoopKind,
     PrimFunc,
     Stmt,
     Store,
     Var,
+    While,
     dtypes,
 )
-from tilewright.tir.expr import ZERO
-from tilewright.tir.intrinsics import call_extern, call_kernel, minimum, product, require
+from tilewright.tir.expr import ONE, ZERO
+from tilewright.tir.intrinsics import call_kernel, require
 from tilewright.tir.stmt import seq
-from tilewright.tir.visit import substitute
+from tilewright.tir.visit import expr_rewriter, map_expressions, rewrite, substitute
 from tilewright.tuner.selection import Selection
-from tilewright.tuner.stages import stages_of
-from tilewright.tuner.task import Kernel, Task
+from tilewright.tuner.task import Task
 
 
-def derived_sizes(program: Program) -> list[Expr]:
-    """The extents of outputs that no input has."""
-    extents = (extent for _, value in program.outputs for extent in value.shape)
-    return list(dict.fromkeys(e for e in extents if not isinstance(e, Const | Var)))
+def output_sizes(program: Program, planned: bool) -> list[Expr]:
+    """The extents of outputs that no input has: those that `plan` gives, or the others."""
+    extents = dict.fromkeys(extent for _, value in program.outputs for extent in value.shape)
+    own = (e for e in extents if not isinstance(e, Const) and e not in program.sizes)
+    return [extent for extent in own if program.is_planned(extent) is planned]
 
 
-def _evaluating(program: Program, values: Sequence[Expr], checks: Sequence[Stmt] = ()) -> PrimFunc:
-    results = Buffer("results", [len(values)], "int64")
-    stores = [Store(results, (Const(place),), value) for place, value in enumerate(values)]
-    return PrimFunc((results, *program.sizes), seq([*checks, *stores]))
+def _demand(condition: Expr, message: str) -> Stmt:
+    return Evaluate(require(ZERO, condition, message))
 
 
 def plan_function(program: Program, memory: MemoryPlan) -> PrimFunc:
-    checks = [Evaluate(require(ZERO, condition, message)) for condition, message in program.checks]
-    return _evaluating(program, [memory.total, *derived_sizes(program)], checks)
-
-
-def work_function(workload: Workload, selections: Mapping[Task, Selection]) -> PrimFunc:
-    work = {task: _work(chosen.kernel) for task, chosen in selections.items()}
-    values = []
-    for step in workload.program.steps:
-        task, variant = workload.task_of[step], _variant(workload, selections, step)
-        own = (variant.size_values[var] for var in variant.func.variables)
-        sizes = dict(zip(selections[task].kernel.func.variables, own, strict=True))
-        values += [substitute(amount, sizes) for amount in work[task]]
-    return _evaluating(workload.program, values)
-
-
-def _work(kernel: Kernel) -> tuple[Expr, Expr]:
-    """Operations and bytes. Of a table that is looked up, only the cells that are read count."""
-    stages = stages_of(kernel.func, kernel.context)
-    size: Expr = ZERO
-    for buffer in kernel.func.buffers:
-        users = [
-            stage for stage in stages if buffer in stage.store.value.buffers | {stage.store.buffer}
-        ]
-        touches = sum((product(axis.extent for axis in stage.block.axes) for stage in users), ZERO)
-        size += minimum(product(buffer.shape), touches) * dtypes.itemsize(buffer.dtype)
-    return sum((stage.flops for stage in stages), ZERO), size
+    values = [memory.total, *output_sizes(program, planned=True)]
+    results = Buffer("results", [len(values)], "int64")
+    stores = [Store(results, (Const(place),), value) for place, value in enumerate(values)]
+    checks = [_demand(*check) for check in program.checks]
+    return PrimFunc((results, *program.sizes), seq([*checks, *stores]))
 
 
 def _variant(workload: Workload, selections: Mapping[Task, Selection], step: Step) -> Variant:
@@ -80,7 +61,10 @@ def _variant(workload: Workload, selections: Mapping[Task, Selection], step: Ste
 
 
 class RunWriter:
-    """Writes `run`: a call for each step, with the clock read between them when profiling."""
+    """Writes `run`: a call for each step, with the actions and checks between them.
+
+    A size that an action gives lives in a row of the `frame`, beside a cell for its next value.
+    """
 
     def __init__(
         self,
@@ -89,57 +73,114 @@ class RunWriter:
         memory: MemoryPlan,
         weights: Weights,
     ) -> None:
-        self._workload, self._selections, self._memory, self._weights = (
-            workload,
-            selections,
-            memory,
-            weights,
-        )
+        self._workload, self._selections = workload, selections
+        self._memory, self._weights = memory, weights
         program = workload.program
         arrays = [*program.inputs, *(value for _, value in program.outputs)]
-        self._own = {value: Buffer(value.name, [0], "uint8") for value in arrays}
+        self._own = {x: Buffer(x.name, [0], "int64") for x in arrays}
         self._arena = Buffer("arena", [0], "uint8")
-        self._clock = Buffer("clock", [len(program.steps) + 1, 2], "int64")
+        self._blocks = Buffer("blocks", [memory.block_count, 2], dtypes.HANDLE)
+        self._tallies = Buffer("tallies", [len(program.steps) + 2, TALLIES], "int64")
         self._profiling = Var("profiling")
-        self._ticks = itertools.count()
+        self._numbers = {step: number for number, step in enumerate(program.steps)}
+        self._routines = Routines()
+        self._called: dict[str, PrimFunc] = {}
+        self._kernels: Mapping[str, PrimFunc] = {}
+        self._outer: dict[Value, Value] = {}  # what the inputs of bodies stand for
+        actions = [part.action for part in program.all_parts() if isinstance(part, Act)]
+        self._frame = Buffer("frame", [sum(len(action.sizes) for action in actions), 2], "int64")
+        self._cells: dict[Expr, Load] = {}
 
     def functions(self, kernels: Mapping[str, PrimFunc]) -> dict[str, PrimFunc]:
         """`run`, and the forms of the lowered `kernels` that it calls."""
-        program, called, body = self._workload.program, {}, [self._tick()]
-        for wave in program.waves():
-            names = [self._workload.task_of[step].name for step in wave]
-            parts = {name: form for name in names if (form := in_parts(kernels[name]))}
-            if sum(name in parts for name in names) < 2:
-                parts = {}
-            together, timed = [], []
-            for step, name in zip(wave, names, strict=True):
-                if name in parts:
-                    called[f"{name}.part"] = parts[name]
-                    together.append(step)
-                    timed += [self._side_by_side([step]), self._tick()]
-                else:
-                    called[name] = kernels[name]
-                    timed += [self._call(step, name), self._tick()]
-            if together:
-                alone = [
-                    self._call(s, n) for s, n in zip(wave, names, strict=True) if n not in parts
-                ]
-                timed = [
-                    If(
-                        self._profiling != 0,
-                        seq(timed),
-                        seq([*alone, self._side_by_side(together)]),
-                    )
-                ]
-            body += timed
-        buffers: list[Buffer | Var] = [self._weights.table, self._arena, self._clock]
+        program, self._kernels = self._workload.program, kernels
+        body = seq([self._lap(None), self._program(program), *self._reports(program)])
+        if self._cells:
+            load = expr_rewriter(lambda e: self._cells.get(e, e), within=lambda e: e.vars)
+            body = Allocate(self._frame, rewrite(body, lambda stmt: map_expressions(stmt, load)))
+        buffers = [self._weights.table, self._arena, self._blocks, self._tallies]
         params = (*self._own.values(), *program.sizes, *buffers, self._profiling)
-        return called | {RUN: PrimFunc(params, seq(body))}
+        return self._called | self._routines.functions | {RUN: PrimFunc(params, body)}
 
-    def _tick(self) -> Stmt:
-        cell = Address(self._clock, [Const(next(self._ticks)), ZERO])
-        now = call_extern("int32", "clock_gettime", Const(time.CLOCK_MONOTONIC, "int32"), cell)
-        return If(self._profiling != 0, Evaluate(now))
+    def _program(self, program: Program) -> Stmt:
+        body: list[Stmt] = []
+        for wave in program.waves():
+            if isinstance(wave, list):
+                body += self._wave(wave)
+            elif isinstance(wave, Demand):
+                body.append(_demand(wave.condition, wave.message))
+            else:
+                body += self._act(wave)
+        return seq(body)
+
+    def _reports(self, program: Program) -> Iterator[Stmt]:
+        """Tell the caller the address and the shape of each output that is in a block."""
+        for _, value in program.outputs:
+            if value in self._memory.blocks:
+                record = self._own[value]
+                yield self._routines.copy(
+                    Address(record, [ZERO]), ZERO, self._block(value), Const(8)
+                )
+                for place, extent in enumerate(value.shape, start=1):
+                    yield Store(record, (Const(place),), extent)
+
+    # Memory
+
+    def _block(self, value: Value | None) -> Expr:
+        """The entry in the table of a value's block, or of the spare one."""
+        number = self._memory.block_count - 1 if value is None else self._memory.blocks[value]
+        return Address(self._blocks, [Const(number), ZERO])
+
+    def _address(self, value: Value) -> Expr:
+        while value in self._outer:
+            value = self._outer[value]
+        if value in self._memory.blocks:
+            return self._blocks[self._memory.blocks[value], 0]
+        if value in self._own:
+            return Address(self._own[value], [ZERO])
+        if value.is_constant:
+            plain = Buffer(value.name, value.shape, value.dtype)
+            return self._weights.address(value, plain, plain, ())
+        return Address(self._arena, [self._memory.offsets[value]])
+
+    # Steps
+
+    def _wave(self, wave: Sequence[Step]) -> Iterator[Stmt]:
+        for step in wave:
+            if step.result in self._memory.blocks:
+                yield self._routines.reserve(self._block(step.result), bytes_of(step.result))
+        names = {step: self._workload.task_of[step].name for step in wave}
+        parts = {s: form for s, name in names.items() if (form := in_parts(self._kernels[name]))}
+        if len(parts) < 2:
+            parts = {}
+        timed = []
+        for step, name in names.items():
+            if step in parts:
+                self._called[f"{name}.part"] = parts[step]
+                timed += [self._side_by_side([step]), self._lap(step)]
+            else:
+                self._called[name] = self._kernels[name]
+                timed += [self._call(step, name), self._lap(step)]
+        if parts:
+            alone = [self._call(step, name) for step, name in names.items() if step not in parts]
+            yield If(self._profiling != 0, seq(timed), seq([*alone, self._side_by_side([*parts])]))
+        else:
+            yield from timed
+
+    def _lap(self, step: Step | None) -> Stmt:
+        """When profiling, add the time since the last lap to a step's tallies, and its work."""
+        spare, clock = len(self._numbers), len(self._numbers) + 1
+        work: Sequence[Expr] = ZERO, ZERO
+        if step is not None:
+            task = self._workload.task_of[step]
+            variant = _variant(self._workload, self._selections, step)
+            own = (variant.size_values[var] for var in variant.func.variables)
+            kernel = self._selections[task].kernel
+            sizes = dict(zip(kernel.func.variables, own, strict=True))
+            work = [substitute(amount, sizes) for amount in kernel.work]
+        row = spare if step is None else self._numbers[step]
+        rows = (Address(self._tallies, [Const(number), ZERO]) for number in (row, clock))
+        return If(self._profiling != 0, self._routines.lap(*rows, *work))
 
     def _side_by_side(self, steps: Sequence[Step]) -> Stmt:
         part, parts = Var("part"), Const(PARTS_PER_THREAD * self._workload.context.threads)
@@ -155,13 +196,65 @@ class RunWriter:
         for place, param in enumerate(variant.func.params):
             if isinstance(param, Var):
                 arguments.append(variant.size_values[param])
-            elif (value := next(values)) in self._own:
-                arguments.append(Address(self._own[value], [ZERO]))
-            elif value.is_constant:
+            elif (value := next(values)).is_constant:
                 layouts = sch.parameter_layouts.get(place, ())
                 packed = sch.func.buffers[place]
                 arguments.append(self._weights.address(value, param, packed, layouts))
             else:
-                arguments.append(Address(self._arena, [self._memory.offsets[value]]))
+                arguments.append(self._address(value))
         sizes = (variant.size_values[size] for size in variant.func.sizes)
         return Evaluate(call_kernel(name, *arguments, *extra, *sizes))
+
+    # Actions
+
+    def _act(self, act: Act) -> Iterator[Stmt]:
+        action, first = act.action, len(self._cells)
+        for place, size in enumerate(action.sizes):
+            at = (first + place // 2, place % 2) if isinstance(action, Read) else (first + place, 0)
+            self._cells[size] = self._frame[at]
+        for body in act.bodies:
+            inputs = [x for x in body.inputs if x not in action.results]
+            self._outer.update(zip(reversed(inputs), reversed(act.operands), strict=False))
+        match action:
+            case Read():
+                (value,), sizes = act.operands, Address(self._frame, [Const(first), ZERO])
+                count = Const(len(action.sizes) // 2)
+                yield self._routines.read(value.dtype, self._address(value), sizes, count)
+            case Define():
+                yield from self._assign(action.sizes, action.formulas)
+            case Branch():
+                sides = (self._side(action, body, which) for which, body in enumerate(act.bodies))
+                yield If(action.condition, *sides)
+            case Loop():
+                yield from self._loop(action, act)
+
+    def _assign(self, sizes: Sequence[Var], values: Sequence[Expr]) -> Iterator[Stmt]:
+        """Set sizes all at once, since the values may mention them."""
+        rows = [self._cells[size].indices[0] for size in sizes]
+        for row, value in zip(rows, values, strict=True):
+            yield Store(self._frame, (row, ONE), value)
+        for row in rows:
+            yield Store(self._frame, (row, ZERO), self._frame[row, 1])
+
+    def _side(self, action: Control, body: Program, which: int) -> Stmt:
+        """A body, after which the action's results and sizes are what it gave."""
+        code = [self._program(body)]
+        for place, (result, (_, output)) in enumerate(
+            zip(action.results, body.outputs, strict=True)
+        ):
+            block = self._block(result)
+            if isinstance(action, Loop) and action.grows[place]:
+                used, more = bytes_of(result), bytes_of(output)
+                start, added = self._address(result), self._address(output)
+                code.append(self._routines.grow(block, self._block(None), start, used, more))
+                code.append(self._routines.copy(start, used, added, more))
+            else:
+                code.append(self._routines.trade(block, self._block(output)))
+        return seq([*code, *self._assign(action.sizes, action.values_of_sizes(which))])
+
+    def _loop(self, loop: Loop, act: Act) -> Iterator[Stmt]:
+        yield from self._assign(loop.sizes, loop.values_of_sizes(0))
+        for result, first in zip(loop.results, act.operands, strict=False):
+            yield self._routines.reserve(self._block(result), size := bytes_of(result))
+            yield self._routines.copy(self._address(result), ZERO, self._address(first), size)
+        yield While(loop.condition, self._side(loop, act.bodies[0], 1))

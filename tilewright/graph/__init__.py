@@ -2,10 +2,13 @@
 
 from tilewright.graph.ir import Graph, Value
 from tilewright.graph.memory import plan_memory
-from tilewright.graph.pipeline import optimize, partition
-from tilewright.graph.program import MemoryPlan, Program, Step, Variant
+from tilewright.graph.partitioning import partition
+from tilewright.graph.pipeline import optimize
+from tilewright.graph.program import Act, Demand, MemoryPlan, Program, Step, Variant
 
 __all__ = [
+    "Act",
+    "Demand",
     "Graph",
     "MemoryPlan",
     "Program",

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tilewright import te
 from tilewright.errors import ModelError
+from tilewright.graph.actions import Action
 from tilewright.graph.evaluate import Array, evaluate, evaluate_cells
-from tilewright.ops import movement
+from tilewright.graph.region import loose_sizes
+from tilewright.ops import dynamic, movement
 from tilewright.ops.operator import Kind, Operator
-from tilewright.ops.sizes import Check, Shape, describe, static
-from tilewright.tir.expr import Const, Expr, Var
+from tilewright.ops.sizes import Check, Shape, describe, simplify, static
+from tilewright.runtime.containers import Container
+from tilewright.tir.expr import ONE, Const, Expr, Var, select
 
 SMALL = 64  # tensors of up to this many cells, such as shapes, are folded at once
 
@@ -34,13 +38,17 @@ class Node:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Value:
-    """A tensor: the result of `node`, a constant that `load` computes, or else an input."""
+    """A tensor: the result of `node`, a constant that `load` computes, or else an input.
+
+    An action's result counts as an input.
+    """
 
     name: str
     shape: Shape
     dtype: str
     node: Node | None = None
     load: Callable[[], Array] | None = None
+    serial: int = field(default_factory=itertools.count().__next__, init=False)
     _held: Callable[[], Array | None] = field(default=lambda: None, init=False)
 
     @property
@@ -90,38 +98,27 @@ class Value:
 
 @dataclass(slots=True, eq=False)
 class Graph:
-    """What `outputs` need, given `inputs` whose `sizes` pass the `checks`."""
+    """What `outputs` need, given `inputs` whose `sizes` pass the `checks`.
+
+    The `actions` run in order, each once its operands are computed. A check on a size that one of
+    them gives is made right after it.
+    """
 
     inputs: list[Value]
     outputs: list[tuple[str, Value]]
     sizes: list[Var]
     checks: list[Check]
+    actions: list[Action] = field(default_factory=list)
+    containers: list[Container] = field(default_factory=list)  # as the caller sees the tensors
 
     def values(self) -> list[Value]:
-        return in_order(value for _, value in self.outputs)
+        operands = (operand for action in self.actions for operand in action.operands)
+        return in_order([*operands, *(value for _, value in self.outputs)])
 
     def __str__(self) -> str:
-        names = {value: repr(value.name) for value in self.inputs}
-        lines = [f"input {names[x]}: {x.dtype}{describe(x.shape)}" for x in self.inputs]
-        lines += [f"check {describe(condition)}" for condition, _ in self.checks]
-        for value in self.values():
-            kind = f"{value.dtype}{describe(value.shape)}"
-            if value.is_constant:
-                names[value] = f"constant({kind})" if value.shape else str(value.array)
-            elif value.node:
-                names[value] = f"%{len(lines)}"
-                operands = [names[operand] for operand in value.inputs]
-                operands += [f"{key}={_shown(attr)}" for key, attr in value.attrs.items()]
-                lines.append(
-                    f"{names[value]}: {kind} = {value.node.op.name}({', '.join(operands)})"
-                )
-        return "\n".join([*lines, *(f"output {name!r} = {names[x]}" for name, x in self.outputs)])
+        from tilewright.graph.printer import graph_text
 
-
-def _shown(attr: object) -> str:
-    if isinstance(attr, list | tuple):
-        return f"[{', '.join(map(_shown, attr))}]"
-    return describe(attr) if isinstance(attr, Expr) else repr(attr)
+        return graph_text(self)
 
 
 def in_order(
@@ -138,6 +135,20 @@ def in_order(
             pending.append((value, True))
             pending.extend((operand, False) for operand in reversed(value.inputs))
     return list(done)
+
+
+def sizes_in(value: Value) -> set[Var]:
+    """The sizes that a value's shape and attributes mention."""
+    found: set[Var] = set()
+    pending: list[object] = [*value.shape, *value.attrs.values()]
+    while pending:
+        if isinstance(part := pending.pop(), Expr):
+            found |= part.vars
+        elif isinstance(part, tuple | list):
+            pending += part
+        elif is_dataclass(part):
+            pending += (getattr(part, member.name) for member in fields(part))
+    return found
 
 
 def constant(cells: Any, dtype: str | None = None, name: str = "constant") -> Value:
@@ -174,6 +185,9 @@ def apply(op: Operator, *operands: Value | float, **attrs: Any) -> Value:
     """The result of an operator. A number as an operand takes the dtype of the last value."""
     dtype = next((x.dtype for x in reversed(operands) if isinstance(x, Value)), None)
     inputs = tuple(x if isinstance(x, Value) else constant(x, dtype) for x in operands)
+    if op.kind is Kind.ELEMENTWISE and loose_sizes():
+        common = loose_broadcast(*(x.shape for x in inputs))
+        inputs = tuple(stretched(x, common) for x in inputs)
     tensors = [te.placeholder(value.shape, value.dtype) for value in inputs]
     result = op(*tensors, **attrs)
     value = Value(op.name, result.shape, result.dtype, Node(op, inputs, attrs))
@@ -183,6 +197,8 @@ def apply(op: Operator, *operands: Value | float, **attrs: Any) -> Value:
         return constant(np.empty(static(value.shape) or (), value.dtype))
     small = all(cell_total(x) <= SMALL for x in (value, *inputs))
     uses_sizes = any(_size_count(tensor) for tensor in te.in_order([result]))
+    if op.varies:
+        return value
     if not uses_sizes and all(x.is_constant for x in inputs):
 
         def load() -> Array:
@@ -196,6 +212,30 @@ def apply(op: Operator, *operands: Value | float, **attrs: Any) -> Value:
         if (cells := evaluate_cells(result, given)) is not None:
             return literal(cells, value.shape, value.dtype)
     return value
+
+
+def _is_loose(extent: Expr) -> bool:
+    return bool(extent.vars) and extent.vars <= loose_sizes()
+
+
+def loose_broadcast(*shapes: Shape) -> Shape:
+    """Where shapes meet, when a loose size may turn out to be 1. `stretched` checks it."""
+    result = []
+    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=ONE):
+        others = [extent for extent in dict.fromkeys(extents) if extent is not ONE]
+        firm = [extent for extent in others if not _is_loose(extent)]
+        common, *rest = firm[:1] or others or [ONE]
+        for extent in rest:
+            common = simplify(select(common == 1, extent, common))
+        result.append(common)
+    return tuple(reversed(result))
+
+
+def stretched(x: Value, common: Shape) -> Value:
+    """`x`, with each loose size of its shape broadcast to the extent that `common` has there."""
+    pairs = zip(x.shape, common[len(common) - x.ndim :], strict=True)
+    shape = tuple(wanted if _is_loose(own) else own for own, wanted in pairs)
+    return x if shape == x.shape else apply(dynamic.stretch, x, shape=shape)
 
 
 def _size_count(tensor: te.Tensor) -> int:

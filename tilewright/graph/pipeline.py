@@ -1,11 +1,9 @@
-"""The way from an imported graph to a program."""
+"""The way from an imported graph to one that is ready to be cut into kernels."""
+
+from dataclasses import replace
 
 from tilewright.graph import algebra, layout, narrow, qdq, transformer
-from tilewright.graph.fusion import stored_values
-from tilewright.graph.ir import Graph, Node, Value
-from tilewright.graph.kernel import build_step
-from tilewright.graph.program import Program
-from tilewright.ops import elementwise
+from tilewright.graph.ir import Graph
 
 PASSES = [
     qdq.use_integers,
@@ -25,19 +23,18 @@ PASSES = [
 
 
 def optimize(graph: Graph) -> Graph:
+    """Run the passes on the graph and on each body. To them, actions' operands are outputs."""
+    operands = [("", operand) for action in graph.actions for operand in action.operands]
+    plain = replace(graph, outputs=[*operands, *graph.outputs], actions=[])
     for graph_pass in PASSES:
-        graph = graph_pass(graph)
-    return graph
-
-
-def partition(graph: Graph) -> Program:
-    """Group the graph's nodes into kernels."""
-    outputs: dict[Value, str] = {}
-    for name, value in graph.outputs:
-        if value.node is None or value in outputs:
-            value = Value(name, value.shape, value.dtype, Node(elementwise.copy, (value,), {}))
-        outputs[value] = name
-    stored = dict.fromkeys(stored_values(list(outputs)))
-    steps = [build_step(value, stored) for value in stored]
-    named = [(name, value) for value, name in outputs.items()]
-    return Program(graph.inputs, named, graph.sizes, graph.checks, steps)
+        plain = graph_pass(plain)
+    outputs = iter(plain.outputs)
+    actions = [
+        replace(
+            action,
+            operands=tuple(next(outputs)[1] for _ in action.operands),
+            bodies=tuple(map(optimize, action.bodies)),
+        )
+        for action in graph.actions
+    ]
+    return replace(plain, outputs=list(outputs), actions=actions)

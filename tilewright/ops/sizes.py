@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeAlias
 
-from tilewright.errors import ModelError
+from tilewright.errors import ShapeError
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.expr import FALSE, ONE, TRUE, Binary, Const, Expr, ExprLike, Var, as_expr
 from tilewright.tir.intrinsics import product
@@ -13,7 +13,7 @@ from tilewright.tir.intrinsics import product
 Shape: TypeAlias = tuple[Expr, ...]
 Check: TypeAlias = tuple[Expr, str]
 
-_checks: ContextVar[list[Check]] = ContextVar("checks")
+_checks: ContextVar[tuple[list[Check], ...]] = ContextVar("checks", default=())
 
 
 def simplify(value: ExprLike) -> Expr:
@@ -45,7 +45,7 @@ def describe(value: Expr | Sequence[Expr]) -> str:
 def collecting_checks() -> Iterator[list[Check]]:
     """Gather what `expect` can only decide at run time."""
     checks: list[Check] = []
-    token = _checks.set(checks)
+    token = _checks.set((*_checks.get(), checks))
     try:
         yield checks
     finally:
@@ -58,8 +58,19 @@ def expect(condition: ExprLike, message: str, *shown: Expr | Sequence[Expr]) -> 
         return
     message = message.format(*map(describe, shown))
     if verdict is FALSE:
-        raise ModelError(message)
-    _checks.get([]).append((verdict, message))
+        raise ShapeError(message)
+    pass_on([(verdict, message)])
+
+
+def pass_on(checks: Iterable[Check]) -> None:
+    """Hand checks to the nearest `collecting_checks`."""
+    for nearest in _checks.get()[-1:]:
+        nearest.extend(checks)
+
+
+def open_checks() -> list[Check]:
+    """All that the `collecting_checks` around this point have gathered."""
+    return [check for checks in _checks.get() for check in checks]
 
 
 def agree(first: Expr, second: Expr, what: str) -> Expr:

@@ -56,7 +56,7 @@ def _by_insertion(cell: Script, count: Script, k: Script, before: Script, emit: 
 
 
 @T.macro
-def _merge_sort(keys: Script, places: Script, side: Script, count: Script, before: Script) -> None:
+def merge_sort(keys: Script, places: Script, side: Script, count: Script, before: Script) -> None:
     """Sort `count` cells of the row `side[()]`. Each pass merges into the other row, and turns."""
     width = 1
     while width < count:
@@ -101,7 +101,7 @@ def _by_merging(cell: Script, count: Script, k: Script, before: Script, emit: Sc
                 held += 1
             seen += 1
         total = held
-        _merge_sort(keys, places, side, total, before)
+        merge_sort(keys, places, side, total, before)
         held = k
     for rank in range(k):
         emit(rank, places[side[()], rank])

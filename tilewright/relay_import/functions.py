@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from tilewright.errors import ModelError
+from tilewright.graph.containers import Item
 from tilewright.graph.ir import Value
 from tilewright.relay_import.registry import full_name, plain_domain
 from tilewright.tir.expr import Const
@@ -40,7 +41,7 @@ def has_function(schema: onnx.defs.OpSchema | None) -> bool:
 
 
 def standard_function(
-    node: onnx.NodeProto, operands: Sequence[Value | None], opset: int
+    node: onnx.NodeProto, operands: Sequence[Item | None], opset: int
 ) -> onnx.FunctionProto:
     """ONNX's own definition of a node, with the defaults of its attributes."""
     schema = schema_of(node.op_type, opset, node.domain)
@@ -57,7 +58,7 @@ def standard_function(
     return function
 
 
-def _body(schema: Any, node: onnx.NodeProto, operands: Sequence[Value | None]) -> bytes:
+def _body(schema: Any, node: onnx.NodeProto, operands: Sequence[Item | None]) -> bytes:
     """A schema has a body for each of several opsets. They mean the same, so take the first."""
     if schema.has_function:
         return bytes(schema.get_function_with_opset_version(min(schema.function_opset_versions)))
@@ -70,8 +71,8 @@ def _body(schema: Any, node: onnx.NodeProto, operands: Sequence[Value | None]) -
         raise ModelError(str(error)) from None
 
 
-def _type_of(value: Value | None) -> onnx.TypeProto:
-    if value is None:
+def _type_of(value: Item | None) -> onnx.TypeProto:
+    if not isinstance(value, Value):
         return onnx.TypeProto()
     extents = [extent.value if isinstance(extent, Const) else None for extent in value.shape]
     element_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))

@@ -13,8 +13,9 @@ from typing import Any
 import onnx
 
 from tilewright.errors import ModelError, ProgramError
+from tilewright.graph.containers import Item
 from tilewright.graph.ir import Value, credit
-from tilewright.ops.sizes import collecting_checks, expect
+from tilewright.ops.sizes import collecting_checks, pass_on
 from tilewright.relay_import.files import initializers, sparse_value, tensor_value
 from tilewright.relay_import.functions import (
     Functions,
@@ -24,7 +25,7 @@ from tilewright.relay_import.functions import (
     opsets_of,
     standard_function,
 )
-from tilewright.relay_import.nodes import captures, label, needed_in_order
+from tilewright.relay_import.nodes import label, needed_in_order
 from tilewright.relay_import.registry import Converter, Results, find_converter, plain_domain
 
 _MISFITS = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError)
@@ -34,7 +35,7 @@ _MISFITS = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError)
 class Scope:
     """The values that nodes can name, and what their operators mean."""
 
-    values: ChainMap[str, Value | None]  # None for an input that a function's caller omitted
+    values: ChainMap[str, Item | None]  # None for an input that a function's caller omitted
     opsets: Opsets
     functions: Functions
     folder: Path | None
@@ -43,19 +44,19 @@ class Scope:
 
     @staticmethod
     def of_model(model: onnx.ModelProto, folder: Path | None) -> Scope:
-        constants: dict[str, Value | None] = {**initializers(model.graph, folder)}
+        constants: dict[str, Item | None] = {**initializers(model.graph, folder)}
         opsets = opsets_of(model.opset_import)
         return Scope(ChainMap(constants), opsets, local_functions(model), folder)
 
-    def inner(self, values: Mapping[str, Value]) -> Scope:
+    def inner(self, values: Mapping[str, Item]) -> Scope:
         return replace(self, values=self.values.new_child(dict(values)))
 
-    def find(self, name: str) -> Value:
+    def find(self, name: str) -> Item:
         if (value := self.values.get(name)) is None:
             raise ModelError(f"{name!r} is read, but is not an input or a supported output")
         return value
 
-    def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
+    def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Item]:
         """The values of `outputs`. Errors, and checks on sizes, are given their node's name."""
         ordered, read = needed_in_order(nodes, outputs)
         for node in ordered:
@@ -63,17 +64,20 @@ class Scope:
             try:
                 with collecting_checks() as checks:
                     results = self._results(self._bound(node), [x in read for x in node.output])
-            except (ModelError, ProgramError) as error:
+            except ModelError as error:
+                raise type(error)(f"{about}: {error}") from None
+            except ProgramError as error:
                 raise ModelError(f"{about}: {error}") from None
             except _MISFITS as error:
                 message = f"{about} has inputs or attributes that do not fit: {error}"
                 raise ModelError(message) from error
-            for condition, message in checks:
-                expect(condition, f"{about}: {message}".replace("{", "{{").replace("}", "}}"))
+            pass_on((condition, f"{about}: {message}") for condition, message in checks)
             listed = results if isinstance(results, Sequence) else [results]
             for name, value in zip(node.output, listed, strict=False):
+                if isinstance(value, Value):
+                    credit(value, [self.caller or label(node)])
                 if name and value is not None:
-                    self.values[name] = credit(value, [self.caller or label(node)])
+                    self.values[name] = value
         return [self.find(name) for name in outputs]
 
     def _bound(self, node: onnx.NodeProto) -> onnx.NodeProto:
@@ -108,7 +112,7 @@ class Scope:
         self,
         converter: Converter,
         node: onnx.NodeProto,
-        operands: list[Value | None],
+        operands: list[Item | None],
         known: Mapping[str, object],
     ) -> Results:
         keywords, takes_any = _keywords(converter)
@@ -123,14 +127,14 @@ class Scope:
         self,
         function: onnx.FunctionProto,
         node: onnx.NodeProto,
-        operands: list[Value | None],
+        operands: list[Item | None],
         used: list[bool],
     ) -> Results:
         if len(operands) > len(function.input) or any(used[len(function.output) :]):
             raise ModelError("it has more inputs or outputs than its function")
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         _check_attributes(node, {*function.attribute, *defaults})
-        inputs: dict[str, Value | None] = dict.fromkeys(function.input)
+        inputs: dict[str, Item | None] = dict.fromkeys(function.input)
         inputs.update(zip(function.input, operands, strict=False))
         body = replace(
             self,
@@ -171,18 +175,11 @@ class Subgraph:
     proto: onnx.GraphProto
     outer: Scope
 
-    @property
-    def captured(self) -> dict[str, Value]:
-        """The values that it reads from outside."""
-        found = {name: self.outer.values.get(name) for name in captures(self.proto)}
-        return {name: value for name, value in found.items() if value is not None}
-
-    def __call__(self, *inputs: Value, captured: Mapping[str, Value] | None = None) -> list[Value]:
-        """Its outputs. `captured` gives stand-ins for values of the outer scope."""
+    def __call__(self, *inputs: Item) -> list[Item]:
         if len(inputs) != len(names := [info.name for info in self.proto.input]):
             raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(inputs)}")
-        own = initializers(self.proto, self.outer.folder) | dict(zip(names, inputs, strict=True))
-        scope = self.outer.inner({**(captured or {}), **own})
+        constants = initializers(self.proto, self.outer.folder)
+        scope = self.outer.inner({**constants, **dict(zip(names, inputs, strict=True))})
         return scope.convert(self.proto.node, [info.name for info in self.proto.output])
 
 

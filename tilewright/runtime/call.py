@@ -4,7 +4,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -21,13 +21,15 @@ from tilewright.runtime.arrays import (
     numpy_dtype,
     on_huge_pages,
 )
+from tilewright.runtime.blocks import Blocks, reported
 from tilewright.runtime.loader import Library
 from tilewright.runtime.manifest import FunctionInfo
 
 # The entry points of a function's code, and their slots.
 PLAN = "plan"  # results, sizes...: checks the sizes, then gives the arena's bytes and derived sizes
-WORK = "work"  # results, sizes...: gives each step's floating-point operations and bytes
-RUN = "run"  # inputs..., outputs..., sizes..., weights, arena, clock, profiling
+RUN = "run"  # inputs..., outputs..., sizes..., weights, arena, blocks, tallies, profiling
+# An output with one of `data_sizes` stays in a block: its slot is for its address and extents.
+TALLIES = 3  # nanoseconds, floating-point operations and bytes: for each step, and two spare rows
 Shape: TypeAlias = tuple[int, ...]
 Inputs: TypeAlias = Mapping[str, object]
 # Given an output's name and shape, the dense array to write it to, or None for a new one.
@@ -39,7 +41,7 @@ class _Plan:
     """What follows from the inputs' shapes."""
 
     sizes: list[int]
-    outputs: list[tuple[str, Shape, Callable[[], Array]]]
+    outputs: list[tuple[str, Shape | None, Callable[[], Array]]]  # no shape if data decides it
     arena_bytes: int
 
 
@@ -57,24 +59,30 @@ class Caller:
 
     def __init__(self, info: FunctionInfo, library: Library, constants: Sequence[Array]) -> None:
         self.info, self._constants = info, constants
-        self._entries = {name: library.entry(name) for name in (PLAN, WORK, RUN)}
+        self._entries = {name: library.entry(name) for name in (PLAN, RUN)}
         self._names = dict.fromkeys(parameter.name for parameter in info.parameters).keys()
         self._dtypes = [(p.name, numpy_dtype(p.dtype)) for p in info.parameters]
-        slots = len(info.parameters) + len(info.results) + len(info.sizes) + 4
+        slots = len(info.parameters) + len(info.results) + len(info.sizes) + 5
         self._pack_slots = struct.Struct(f"{slots}q").pack
         self._weights = np.array([address(constant) for constant in constants], np.int64)
         self._weights_address = address(self._weights)
         self._arenas: list[Array] = []  # that no call is using
+        self._blocks: list[Blocks] = []  # likewise
+        self._reported = {
+            result.name: numpy_dtype(result.dtype)
+            for result in info.results
+            if not set(info.data_sizes).isdisjoint(result.shape or ())
+        }
         self._plan = lru_cache(maxsize=1024)(self._make_plan)
 
     def call(
-        self, inputs: Inputs, threads: int, place: Placement | None = None, clock: int = 0
+        self, inputs: Inputs, threads: int, place: Placement | None = None, tallies: int = 0
     ) -> dict[str, Array]:
-        """The outputs by name. With a `clock`, the time after each step is written there."""
+        """The outputs by name. Given the address of `tallies`, each step adds to its own."""
         plan, arrays = self._prepare(inputs)
         outputs = {}
         for name, shape, allocate in plan.outputs:
-            if place is None or (output := place(name, shape)) is None:
+            if place is None or shape is None or (output := place(name, shape)) is None:
                 output = allocate()
             outputs[name] = output
             arrays.append(output)
@@ -84,29 +92,36 @@ class Caller:
             arena = on_huge_pages(plan.arena_bytes)
         if len(arena) < plan.arena_bytes:  # with room to spare, since sizes may creep up
             arena = on_huge_pages(max(plan.arena_bytes, len(arena) * 3 // 2))
+        blocks = self._idle_blocks() if self.info.blocks else None
         slots = self._pack_slots(
             *map(address, arrays),
             *plan.sizes,
             self._weights_address,
             address(arena),
-            clock,
-            clock != 0,
+            blocks.address if blocks else 0,
+            tallies,
+            tallies != 0,
         )
         try:
             self._entries[RUN](threads, slots)
+            if blocks:
+                outputs |= {n: reported(outputs[n], dtype) for n, dtype in self._reported.items()}
+                self._blocks.append(blocks)  # a call that fails may have reserved far too much
         finally:
             self._arenas.append(arena)
         return outputs
 
-    def profile(self, inputs: Inputs, threads: int, place: Placement | None = None) -> list[float]:
-        clock = np.zeros((len(self.info.steps) + 1, 2), np.int64)  # seconds, nanoseconds
-        self.call(inputs, threads, place, address(clock))
-        return (np.diff(clock, axis=0) @ [1, 1e-9]).tolist()  # type: ignore[no-any-return]
+    def _idle_blocks(self) -> Blocks:
+        try:
+            return self._blocks.pop()
+        except IndexError:
+            return Blocks(self.info.blocks)
 
-    def work(self, inputs: Inputs) -> list[tuple[int, int]]:
-        sizes = self._prepare(inputs)[0].sizes
-        numbers = self._evaluate(WORK, sizes, 2 * len(self.info.steps))
-        return list(zip(numbers[::2], numbers[1::2], strict=True))
+    def tally(self, inputs: Inputs, threads: int, place: Placement | None = None) -> Array:
+        """Run once. A step's row has sums over all the times that it ran, as `TALLIES` says."""
+        tallies = np.zeros((len(self.info.steps) + 2, TALLIES), np.int64)
+        self.call(inputs, threads, place, address(tallies))
+        return tallies[:-2]
 
     def _prepare(self, inputs: Inputs) -> tuple[_Plan, list[Array]]:
         """The plan for these inputs, and the inputs as generated code can read them."""
@@ -125,21 +140,21 @@ class Caller:
             shapes.append(array.shape)
         return self._plan(*shapes), arrays
 
-    def _evaluate(self, entry: str, sizes: list[int], count: int) -> list[int]:
-        results = (ctypes.c_int64 * count)()
-        self._entries[entry](
-            1, (ctypes.c_int64 * (1 + len(sizes)))(ctypes.addressof(results), *sizes)
-        )
-        return list(results)
-
     def _make_plan(self, *shapes: Shape) -> _Plan:
         info = self.info
         known = bind_shapes(info.parameters, dict(zip(self._names, shapes, strict=True)))
         sizes = [known[name] for name in info.sizes]
-        arena_bytes, *derived = self._evaluate(PLAN, sizes, 1 + len(info.derived_sizes))
+        results = (ctypes.c_int64 * (1 + len(info.derived_sizes)))()
+        slots = (ctypes.c_int64 * (1 + len(sizes)))(ctypes.addressof(results), *sizes)
+        self._entries[PLAN](1, slots)
+        arena_bytes, *derived = results
         known.update(zip(info.derived_sizes, derived, strict=True))
-        outputs = []
+        outputs: list[tuple[str, Shape | None, Callable[[], Array]]] = []
         for result in info.results:
-            shape = concrete(result.shape, known)
-            outputs.append((result.name, shape, allocator(shape, numpy_dtype(result.dtype))))
+            if result.name in self._reported:
+                record = partial(np.empty, 1 + len(result.shape or ()), np.int64)
+                outputs.append((result.name, None, record))
+            else:
+                shape = concrete(result.shape, known)
+                outputs.append((result.name, shape, allocator(shape, numpy_dtype(result.dtype))))
         return _Plan(sizes, outputs, arena_bytes)

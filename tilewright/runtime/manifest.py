@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tilewright.runtime.abi import Parameter
+from tilewright.runtime.containers import Container
 from tilewright.target import Target
 
 FORMAT = 1
@@ -34,6 +35,9 @@ class FunctionInfo(msgspec.Struct, frozen=True, kw_only=True):
     outputs: tuple[Parameter, ...]
     sizes: tuple[str, ...]  # taken from the shapes of inputs and loads
     derived_sizes: tuple[str, ...]  # computed from those, for the shapes of outputs and stores
+    data_sizes: tuple[str, ...] = ()  # their other extents, which only `run` finds
+    blocks: int = 0  # the entries in the table of memory that `run` reserves
+    containers: tuple[Container, ...] = ()  # the inputs and outputs that are not just tensors
     # By global, as it lies in memory. To the code these are more inputs and more outputs.
     loads: dict[str, Parameter] = {}
     stores: dict[str, Parameter] = {}

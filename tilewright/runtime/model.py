@@ -12,6 +12,7 @@ from tilewright.runtime.manifest import MAIN, FunctionInfo, Manifest
 from tilewright.runtime.module import Module
 from tilewright.runtime.module_file import FilePath, ModuleFile, write_module
 from tilewright.runtime.outputs import GivenOutputs
+from tilewright.runtime.packing import pack_inputs, unpack_outputs
 from tilewright.runtime.state import State
 from tilewright.runtime.threads import thread_count
 
@@ -72,8 +73,18 @@ class Model:
         """The outputs by name, in the graph's order: new arrays, or those given in `outputs`."""
         caller = self._caller
         info = caller.info
-        if outputs is None and not (info.loads or info.stores):
+        if outputs is None and not (info.loads or info.stores or info.containers):
             return caller.call(inputs, self.threads)
+        if info.containers:
+            return unpack_outputs(info, self.run_tensors(pack_inputs(info, inputs), outputs))
+        return self.run_tensors(inputs, outputs)
+
+    def run_tensors(
+        self, inputs: Inputs, outputs: Mapping[str, object] | None = None
+    ) -> dict[str, Array]:
+        """`run`, with sequences and optionals as the tensors that `info` lists for them."""
+        caller = self._caller
+        info = caller.info
         given = GivenOutputs({} if outputs is None else outputs, info.outputs, inputs)
         if not (info.loads or info.stores):
             given.fill(results := caller.call(inputs, self.threads, given.place))
@@ -100,17 +111,18 @@ class Model:
 
     def profile(self, inputs: Inputs) -> list[float]:
         """Run once, and give the seconds that each of `info.steps` took. The state stays."""
-        with self.state.lock:
-            feeds, place = (
-                self.state.feeds(self.info, inputs),
-                self.state.placement(self.info, None),
-            )
-            return self._caller.profile(feeds, self.threads, place)
+        return [nanoseconds / 1e9 for nanoseconds, _, _ in self._tally(inputs)]
 
     def work(self, inputs: Inputs) -> list[tuple[int, int]]:
-        """For each step, the floating-point operations and the bytes that it must touch."""
+        """Run once, and give each step's floating-point operations and the bytes it must touch."""
+        return [(operations, size) for _, operations, size in self._tally(inputs)]
+
+    def _tally(self, inputs: Inputs) -> list[list[int]]:
+        info = self.info
         with self.state.lock:
-            return self._caller.work(self.state.feeds(self.info, inputs))
+            feeds = self.state.feeds(info, pack_inputs(info, inputs))
+            tallies = self._caller.tally(feeds, self.threads, self.state.placement(info, None))
+        return list(tallies.tolist())
 
     @property
     def materialized(self) -> list[str]:

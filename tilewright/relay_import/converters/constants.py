@@ -5,7 +5,7 @@ from tilewright.graph.ir import Value, apply, constant, literal
 from tilewright.graph.layout import reshaped
 from tilewright.ops import movement
 from tilewright.ops.sizes import cell_count
-from tilewright.relay_import.operands import sizes_of
+from tilewright.relay_import.operands import extents_of
 from tilewright.relay_import.registry import converts
 from tilewright.tir.expr import Const
 
@@ -31,7 +31,7 @@ def constant_node(
 @converts("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
     fill = reshaped(value, ()) if value else constant(0, "float32")
-    return apply(movement.expand, fill, shape=sizes_of(shape, "the shape"))
+    return apply(movement.expand, fill, shape=extents_of(shape, "the shape"))
 
 
 @converts("Shape")

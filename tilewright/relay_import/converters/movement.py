@@ -4,24 +4,57 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from tilewright.errors import ModelError
-from tilewright.graph.ir import Value, apply, constant
+from tilewright.graph.data_sizes import is_read, loosened, named
+from tilewright.graph.ir import Value, apply, constant, loose_broadcast, stretched
 from tilewright.graph.layout import reshaped, transposed
 from tilewright.ops import movement
 from tilewright.ops.movement import replaced
 from tilewright.ops.sizes import Shape, agree, cell_count, expect, simplify
-from tilewright.relay_import.operands import axes_in, axis_in, integers_of, sizes_of
+from tilewright.relay_import.operands import axes_in, axis_in, extents_of, integers_of, sizes_of
 from tilewright.relay_import.registry import converts
-from tilewright.tir.expr import ONE, ZERO, Const, Expr
-from tilewright.tir.intrinsics import all_of, any_of, ceildiv, minimum
+from tilewright.tir.expr import ONE, ZERO, Const, Expr, select
+from tilewright.tir.intrinsics import all_of, any_of, ceildiv, maximum, minimum
 
 converts("Identity")(lambda x: x)
-converts("Expand")(lambda x, shape: apply(movement.expand, x, shape=sizes_of(shape, "the shape")))
-converts("Tile")(lambda x, counts: apply(movement.tile, x, repeats=sizes_of(counts, "the repeats")))
+converts("Tile")(lambda x, n: apply(movement.tile, x, repeats=extents_of(n, "the repeats")))
+
+
+@converts("Expand")
+def expand(x: Value, shape: Value) -> Value:
+    wanted = extents_of(shape, "the shape")
+    common = loose_broadcast(x.shape, wanted)
+    # The shape stretches as a tensor of that shape would.
+    wanted = stretched(apply(movement.expand, constant(0), shape=wanted), common).shape
+    result = apply(movement.expand, stretched(x, common), shape=wanted)
+    return x if result.shape == x.shape else result
+
+
+def _resolved(x: Value, cells: Shape, allowzero: bool) -> list[Expr]:
+    """The extents of a reshape, if a cell that is data may turn out to be 0 or -1."""
+    given = []
+    for axis, cell in enumerate(cells):
+        expect(cell >= -1, "cannot reshape to a negative extent")
+        extent = select(cell < 0, 1, cell)
+        if not allowzero and axis < x.ndim and (is_read(cell) or cell is ZERO):
+            extent = select(cell == 0, x.shape[axis], extent)
+        given.append(named(extent, "given") if is_read(cell) else simplify(extent))
+    inferred = sum((select(cell < 0, 1, 0) for cell in cells), ZERO)
+    known = cell_count(given)
+    expect(inferred <= minimum(known, 1), "the extent -1 cannot be inferred from the others")
+    rest = cell_count(x.shape) // maximum(known, 1)
+    return [
+        loosened(named(select(cell < 0, rest, extent), "extent"))
+        if is_read(cell)
+        else simplify(select(cell < 0, rest, extent))
+        for cell, extent in zip(cells, given, strict=True)
+    ]
 
 
 @converts("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     extents = list(sizes_of(shape, "the shape"))
+    if any(map(is_read, extents)):
+        return apply(movement.reshape, x, shape=tuple(_resolved(x, (*extents,), bool(allowzero))))
     for axis, extent in enumerate(extents):
         if not allowzero and extent is ZERO:  # a zero copies the input's extent
             extents[axis] = x.shape[axis]
@@ -129,7 +162,7 @@ def split(x: Value, *, outputs: int, axis: int = 0, split: Sequence[int] = ()) -
 def split_13(
     x: Value, sizes: Value | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
 ) -> list[Value]:
-    return _split(x, axis, sizes_of(sizes, "the sizes") if sizes else (), num_outputs or outputs)
+    return _split(x, axis, extents_of(sizes, "the sizes") if sizes else (), num_outputs or outputs)
 
 
 @converts("Pad", since=11)  # the widths and the fill became inputs
