@@ -196,8 +196,13 @@ def extend(x: Tensor, *, axis: int, before: Expr, after: Expr, mode: str) -> Ten
     widest = maximum(before, after) if mode == "reflect" and not too_wide else ZERO
     expect(widest < size, f"an axis of extent {{}} is too short to {mode}-pad", size)
     shape = replaced(x.shape, axis, size + before + after)
-    source = sources[mode]
-    return stage("pad", shape, lambda *at: x[replaced(at, axis, source(at[axis] - before))])
+
+    def cell(*at: Expr) -> Expr:
+        index = at[axis] - before
+        border = x[replaced(at, axis, sources[mode](index))]
+        return select(all_of([index >= 0, index < size]), x[replaced(at, axis, index)], border)
+
+    return stage("pad", shape, cell)
 
 
 def checked_index(index: Expr, extent: Expr, message: str = "gather index out of range") -> Expr:

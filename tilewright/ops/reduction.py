@@ -10,7 +10,7 @@ from tilewright.ops.sizes import cell_count, expect, simplify, unflatten
 from tilewright.te import Tensor
 from tilewright.tir import dtypes
 from tilewright.tir.expr import ONE, TRUE, ZERO, Const, Expr, binary, select
-from tilewright.tir.intrinsics import ceildiv
+from tilewright.tir.intrinsics import ceildiv, maths
 
 LONG_SUM = 4096  # a float sum of more terms than this is added up in blocks
 BLOCK = 1024
@@ -118,3 +118,23 @@ def softmax(x: Tensor, *, axes: tuple[int]) -> Tensor:
     scale = stage("reciprocal", total.shape, lambda *at: 1 / total[at])
     shares = stage("softmax", x.shape, lambda *at: terms[at] * scale[replaced(at, axis, ZERO)])
     return narrowed(shares, x.dtype)
+
+
+@operator(Kind.REDUCTION)
+def log_softmax(x: Tensor, *, axes: tuple[int]) -> Tensor:
+    """The peak's own term of 1 is kept out of the sum, where it would swallow the small ones."""
+    peak = _reduce("max", "max", x, axes)
+
+    def shifted(*at: Expr) -> Expr:
+        return x[at] - peak[replaced(at, *axes, ZERO)]
+
+    def total(name: str, term: Callable[[Expr], Expr]) -> Tensor:
+        return _reduce(name, "+", stage("term", x.shape, lambda *at: term(shifted(*at))), axes)
+
+    lesser = total("sum", lambda gap: select(gap == 0, 0, te.exp(gap)))
+    peaks = total("peaks", lambda gap: select(gap == 0, Const(1, gap.dtype), 0))
+    log = stage("log", peak.shape, lambda *at: maths("log1p", lesser[at] + (peaks[at] - 1)))
+    result = stage(
+        "log_softmax", x.shape, lambda *at: shifted(*at) - log[replaced(at, *axes, ZERO)]
+    )
+    return narrowed(result, x.dtype)

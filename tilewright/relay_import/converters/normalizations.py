@@ -13,11 +13,9 @@ from tilewright.relay_import.arithmetic import (
     add,
     converted,
     divide,
-    exp,
     in_full_precision,
     indices,
     multiply,
-    reduce_max,
     reduce_sum,
     sqrt,
     square,
@@ -39,12 +37,7 @@ def softmax(x: Value, axis: int) -> Value:
 
 
 def log_softmax(x: Value, axis: int) -> Value:
-    """The peak's own term of 1 is kept out of the sum, where it would swallow the small ones."""
-    shifted = subtract(wide := widened(x), reduce_max(wide, axes=(axis,)))
-    is_peak = apply(ew.equal, shifted, 0)
-    lesser = reduce_sum(apply(ew.where, is_peak, 0, exp(shifted)), axes=(axis,))
-    ties = subtract(reduce_sum(converted(is_peak, wide.dtype), axes=(axis,)), 1)
-    return converted(subtract(shifted, apply(ew.FUNCTIONS["log1p"], add(lesser, ties))), x.dtype)
+    return apply(reduction.log_softmax, x, axes=(axis,))
 
 
 def hardmax(x: Value, axis: int) -> Value:

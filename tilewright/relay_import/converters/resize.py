@@ -33,7 +33,7 @@ from tilewright.relay_import.operands import axis_in
 from tilewright.relay_import.operands import sizes_of as extents_of
 from tilewright.relay_import.registry import converts, one_of
 from tilewright.tir import dtypes
-from tilewright.tir.expr import ONE, Const, Expr, select
+from tilewright.tir.expr import ONE, TRUE, Const, Expr, select
 from tilewright.tir.intrinsics import any_of, ceildiv, maximum, minimum
 
 CROP = "tf_crop_and_resize"
@@ -49,32 +49,33 @@ class Stretch:
     down: Expr
 
 
-def _real(number: Expr) -> Expr:
-    return number.astype("float64")
-
-
 def _unscaled(i: Expr, s: Stretch) -> Expr:
-    """The product is exact and the quotient correctly rounded, so a tie stays a tie."""
-    return i * _real(s.down) / _real(s.up)
+    """In float64 a tie stays a tie. In float32 this rounds as other runtimes do."""
+    up, down = s.up.astype(i.dtype), s.down.astype(i.dtype)
+    return i * down / up if i.dtype == "float64" else i / (up / down)
 
 
 def _half_pixel(i: Expr, s: Stretch) -> Expr:
     return _unscaled(i + 0.5, s) - 0.5
 
 
-# From an output index to its coordinate in the input.
+def _symmetric(i: Expr, s: Stretch) -> Expr:
+    return _unscaled(i + 0.5 - s.count.astype(i.dtype) / 2, s) + (s.extent - 1).astype(i.dtype) / 2
+
+
+def _corners(i: Expr, s: Stretch) -> Expr:
+    return i * (s.extent - 1) / maximum(s.count - 1, 1)
+
+
+# From an output index, as a float, to its coordinate in the input.
 COORDINATES: dict[str, Callable[[Expr, Stretch], Expr]] = {
     "asymmetric": _unscaled,
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda i, s: (
-        _unscaled(i + 0.5 - _real(s.count) / 2, s) + _real(s.extent - 1) / 2
-    ),
+    "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda i, s: select(s.count > 1, _half_pixel(i, s), 0),
     "tf_half_pixel_for_nn": lambda i, s: _unscaled(i + 0.5, s),
-    "align_corners": lambda i, s: i * _real(s.extent - 1) / _real(maximum(s.count - 1, 1)),
-    CROP: lambda i, s: (  # of a crop that is the whole axis
-        _real(s.extent - 1) * select(s.count > 1, i / _real(s.count - 1), 0.5)
-    ),
+    "align_corners": _corners,
+    CROP: lambda i, s: _corners(select(s.count > 1, i, 0.5), s),  # as if it took the whole axis
 }
 ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
     "floor": te.floor,
@@ -142,7 +143,7 @@ def _filtered(
     shrink: Expr = ONE
     if antialias:
         count = simplify(maximum(ceildiv(s.down * filter.reach, maximum(s.up, 1)) * 2, count))
-        shrink = minimum(_real(s.up) / _real(s.down), 1)
+        shrink = minimum(s.up.astype(places.dtype) / s.down, 1)
     taps = partial(apply, sampling.tap_places, places, count=count, extent=s.extent)
     weights = apply(sampling.tap_weights, places, count=count, filter=filter, shrink=shrink)
     if exclude:
@@ -205,15 +206,20 @@ def resize(
 
     dtype, outside = x.dtype, []
     filter = Filter(cubic_coeff_a if mode == "cubic" else None)
-    # The last axis gathers single cells, so it goes first, before the others grow.
-    for place, axis in sorted(enumerate(along), key=lambda pair: -pair[1]):
-        s = stretches[place]
+    precision = "float64" if mode == "nearest" or roi else working_dtype(dtype)
+    # The last axis gathers single cells, so it goes after the others shrink and before they grow.
+    order = [
+        a - x.ndim if simplify(s.up < s.down) is TRUE else x.ndim - a
+        for a, s in zip(along, stretches, strict=True)
+    ]
+    for place in sorted(range(len(along)), key=order.__getitem__):
+        axis, s = along[place], stretches[place]
         if s.up is s.down and s.count is s.extent and not _crops(roi, place):
             continue
         if mode == "nearest" and (times := _repeats(s, rule, nearest_mode)):
             x = apply(patterns.repeat, x, axis=axis, times=times)
             continue
-        places = apply(_coordinate, indices(s.count, "float64"), rule=rule, stretch=s)
+        places = apply(_coordinate, indices(s.count, precision), rule=rule, stretch=s)
         if roi:
             places, beyond = _cropped(places, s.extent, roi, place)
             outside.append(reshaped(beyond, (s.count, *[ONE] * (x.ndim - 1 - axis))))
