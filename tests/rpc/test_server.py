@@ -1,115 +1,168 @@
-import socket
+"""Jobs on one device: their results, their uploads, their limits, and who is to blame."""
+
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 
+import msgspec
 import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.rpc.programs import DOUBLE, HANG, SEGFAULT, TRIPLE
+from tests.rpc.farms import Kernels, Relay, X, until
+from tests.rpc.programs import DOUBLE, GLUTTON, HANG, LEAK, NAP, SEGFAULT, TRIPLE
 from tilewright.errors import RPCError
-from tilewright.rpc import Device, private_device
-from tilewright.rpc.messages import PATH, Measured, Output, RunKernel, Stored
-from tilewright.script import from_source
+from tilewright.rpc import NoDevice
+from tilewright.rpc.messages import Measured, Outputs
+from tilewright.target import NAMED, host
 
-X = np.arange(8, dtype="float32")
-
-
-@pytest.fixture(scope="module")
-def device():
-    with private_device() as device:
-        yield device
+MIB = 1 << 20
 
 
 @pytest.fixture
-def uploads(device):
-    return [device.offer(array) for array in (X, np.zeros_like(X), 2 * X)]
+def pool(lab):
+    return lab.farm.pool(lab.key)
 
 
-def job(source, uploads, checked=True):
-    built = tw.build(from_source(source))
-    x, initial, expected = (upload.stored for upload in uploads)
-    arguments = x, Output(initial, expected if checked else None)
-    return RunKernel(built.object_file, built.target, built.signatures["main"], 1, arguments)
+@pytest.fixture
+def kernels(pool):
+    return Kernels(pool)
 
 
-def post(device, body, headers):
-    connection = HTTPConnection(device.host, device.port)
-    try:
-        connection.request("POST", PATH, body, headers)
-        return connection.getresponse().status
-    finally:
-        connection.close()
+def noise(size, seed):
+    return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
 
 
-def test_a_kernel_gives_its_outputs_or_is_checked_and_timed(device, uploads):
-    assert device.run(job(DOUBLE, uploads, checked=False), 60).arrays == ((2 * X).tobytes(),)
-    assert device.run(job(DOUBLE, uploads), 60).seconds > 0
-    assert device.run(job(TRIPLE, uploads), 60).cause == "wrong"
+def test_a_kernel_gives_its_outputs_or_is_checked_and_timed(pool, kernels):
+    assert (pool.description.target, pool.width, pool.shares_cores) == (host(), 1, True)
+    assert pool.run(kernels.job(DOUBLE, checked=False), 60).arrays == ((2 * X).tobytes(),)
+    assert pool.run(kernels.job(DOUBLE), 60).seconds > 0
+    assert pool.run(kernels.job(TRIPLE), 60).cause == "wrong"
 
 
-def test_the_token_is_needed(device):
-    assert device.host == "127.0.0.1"
-    assert post(device, b"", {}) == 401
-    with pytest.raises(RPCError, match="the token is wrong"):
-        _ = Device(device.host, device.port, "guess").description
+def test_code_for_another_cpu_is_refused_before_it_runs(pool, kernels):
+    foreign = NAMED["aarch64" if host().architecture != "aarch64" else "x86-64-v2"]
+    failure = pool.run(msgspec.structs.replace(kernels.job(SEGFAULT), target=foreign), 60)
+    assert failure.cause == "error"
+    assert f"{foreign.architecture}, which this one lacks" in failure.message
 
 
-@pytest.mark.parametrize("body", [b"", b"\xc1 noise", b"\x81\xa3job\x01"])
-def test_a_malformed_body_is_refused(device, uploads, body):
-    assert post(device, body, {"Authorization": f"Bearer {device.token}"}) == 400
-    assert isinstance(device.run(job(DOUBLE, uploads), 60), Measured)
+def test_arrays_travel_once_even_across_a_crash_and_the_cache_is_bounded(lab):
+    with Relay(lab.address) as relay, tw.rpc.connect_tracker(relay.address) as farm:
+        pool = farm.pool(lab.key)
+
+        def travels(upload):
+            before = len(relay.sent)
+            pool.send(upload)
+            return len(relay.sent) - before > MIB
+
+        first, second, third = (pool.offer(noise(3 * MIB, seed)) for seed in range(3))
+        assert (travels(first), travels(first)) == (True, False)
+        kernels = Kernels(pool)
+        crash = pool.run(kernels.job(SEGFAULT), 60)
+        assert (crash.cause, "Segmentation fault" in crash.message) == ("crash", True)
+        assert not travels(pool.offer(noise(3 * MIB, 0)))
+        assert [travels(each) for each in (second, third, third, first)] == [1, 1, 0, 1]
+        assert isinstance(pool.run(kernels.job(DOUBLE), 60), Measured)
 
 
-def test_an_enormous_length_closes_only_that_connection(device, uploads):
-    head = f"Host: x\r\nAuthorization: Bearer {device.token}\r\nContent-Length: {2**60}"
-    with socket.create_connection((device.host, device.port), 60) as connection:
-        connection.sendall(f"POST {PATH} HTTP/1.1\r\n{head}\r\n\r\n".encode())
-        assert b" 400 " in connection.makefile("rb").read()
-    assert isinstance(device.run(job(DOUBLE, uploads), 60), Measured)
+def test_an_upload_that_is_cut_goes_on_from_where_it_was(lab):
+    with Relay(lab.address) as relay, tw.rpc.connect_tracker(relay.address) as farm:
+        pool, relay.cut_at = farm.pool(lab.key), 12 * MIB
+        pool.send(pool.offer(noise(16 * MIB, 7)))  # the device checks it against its hash
+        assert relay.cuts == 1
+        assert len(relay.sent) < 20 * MIB
 
 
-def test_arrays_travel_once_and_again_after_a_crash(device, uploads, monkeypatch):
-    good, sent, send = job(DOUBLE, uploads), [], device._post
-    device.run(good, 60)
-    monkeypatch.setattr(device, "_post", lambda r: sent.extend(r.uploads) or send(r))
-    crash = device.run(job(SEGFAULT, uploads), 60)
-    assert (crash.cause, sent) == ("crash", [])
-    assert "Segmentation fault" in crash.message
-    for _ in range(2):
-        assert isinstance(device.run(good, 60), Measured)
-    assert sorted(sent) == sorted(upload.stored.key for upload in uploads)
-
-
-def test_a_hang_times_out_and_the_waiting_job_gets_its_whole_time(device, uploads):
-    other = Device(device.host, device.port, device.token)
-    own = [other.offer(array) for array in (X, np.zeros_like(X), 2 * X)]
-    good, hang = job(DOUBLE, own), job(HANG, uploads)
-    device.run(good, 60)
-    with ThreadPoolExecutor(1) as pool:
-        stuck = pool.submit(device.run, hang, 1.5)
-        while not stuck.done():
-            assert isinstance(other.run(good, 1.4), Measured)
-    assert stuck.result().cause == "timeout"
-    assert "1.5 s" in stuck.result().message
-    assert isinstance(device.run(good, 60), Measured)
-    other.close()
-
-
-def test_arrays_that_do_not_fit_the_job_are_errors(device, uploads):
-    short = device.offer(X[:3])
-    assert "must have shape" in device.run(job(DOUBLE, [short, *uploads[1:]]), 60).message
-    short.stored = Stored(short.stored.key, (8,), "float32")
-    assert "not the array" in device.run(job(DOUBLE, [short, *uploads[1:]]), 60).message
-    unknown = job(DOUBLE, [device.offer(X + 5), *uploads[1:]])
+def test_what_the_server_will_not_take_is_an_error_and_no_failure_of_the_job(lab, pool, kernels):
+    with pytest.raises(RPCError, match="--max-upload is 67108864"):
+        pool.send(pool.offer(np.zeros(65 * MIB, np.uint8)))
+    upload = pool.offer(changing := noise(100, 1))
+    changing += 1
+    with pytest.raises(RPCError, match="does not match its hash"):
+        pool.send(upload)
+    job = kernels.job(DOUBLE)
+    with pytest.raises(RPCError, match="the job is malformed"):
+        pool.run(msgspec.structs.replace(job, threads="two"), 60)
     with pytest.raises(RPCError, match="not offered"):
-        device.run(unknown, 60)
+        lab.farm.pool(lab.key).run(job, 60)
+
+
+def test_a_job_names_no_file(pool, kernels):
+    job = kernels.job(DOUBLE)
+    path = msgspec.structs.replace(job.arguments[0], key="../" * 8 + "etc/hostname")
+    request = msgspec.msgpack.encode(msgspec.structs.replace(job, arguments=(path,)))
+    with pytest.raises(RPCError, match=r"malformed.*matching regex"):
+        pool._farm.background.call(pool._run(request, [], 60, None))
+
+
+def test_a_job_larger_than_a_message_runs(pool, kernels):
+    job = kernels.job(DOUBLE)
+    large = msgspec.structs.replace(job, code=job.code + bytes(5 * MIB))
+    assert isinstance(pool.run(large, 60), Measured)
+
+
+def test_a_hang_times_out_and_a_waiting_job_gets_its_whole_time(lab, pool, kernels):
+    good, hang = kernels.job(DOUBLE), kernels.job(HANG)
+    with ThreadPoolExecutor(1) as threads:
+        stuck = threads.submit(pool.run, hang, 2.5)
+        until(lambda: lab.farm.status().devices[0].holder or stuck.done())
+        assert isinstance(pool.run(good, 2), Measured)
+    assert stuck.result().cause == "timeout"
+    assert "after 2.5 s" in stuck.result().message
+    assert lab.farm.status().failures[0].cause == "timeout"
+
+
+def test_memory_is_limited_and_the_next_job_is_not_blamed_for_a_leak(lab, pool, kernels):
+    assert pool.run(kernels.job(GLUTTON), 120).cause == "crash"
+    assert isinstance(pool.run(kernels.job(LEAK, checked=False), 60), Outputs)
+    (starved,) = lab.server.workers
+    hungry = msgspec.structs.replace(kernels.job(DOUBLE), cold=(0,), cold_bytes=64 * MIB)
+    assert isinstance(pool.run(hungry, 60), Measured)
+    assert lab.server.workers != [starved]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_job_is_not_blamed_for_what_is_done_to_its_worker(lab, pool, kernels, number):
+    pool.run(good := kernels.job(DOUBLE), 60)
+    lab.server.workers[0].send_signal(number)
+    assert isinstance(pool.run(good, 60), Measured)
+
+
+def test_a_job_is_not_charged_for_the_time_that_its_device_was_frozen(lab, pool, kernels):
+    pool.run(kernels.job(DOUBLE), 60)
+    nap, (worker,) = kernels.job(NAP, checked=False), lab.server.workers
+    before = worker.num_ctx_switches().voluntary
+    with ThreadPoolExecutor(1) as threads:
+        reply = threads.submit(pool.run, nap, 2)
+        until(lambda: worker.num_ctx_switches().voluntary > before or reply.done())
+        lab.server.signal_all(signal.SIGSTOP)
+        time.sleep(2.2)
+        lab.server.signal_all(signal.SIGCONT)
+    assert isinstance(reply.result(), Outputs)
+
+
+def test_a_job_waits_for_a_device_only_until_its_deadline(lab, pool, kernels):
+    with lab.farm.request(lab.key), pytest.raises(NoDevice, match="was free within"):
+        pool.run(kernels.job(DOUBLE), 60, time.monotonic())
+    assert not lab.farm.status().queues
+
+
+def test_closing_a_pool_ends_the_waits_of_other_threads_and_frees_the_device(lab):
+    with ThreadPoolExecutor(2) as threads:
+        with tw.rpc.open_pool(lab.key) as pool:
+            kernels = Kernels(pool)
+            waits = [threads.submit(pool.run, kernels.job(HANG), 1000) for _ in range(2)]
+            until(lambda: lab.farm.status().queues)
+        assert all(isinstance(each.exception(60), NoDevice) for each in waits)
+    with lab.farm.request(lab.key, wait=60) as session:
+        assert not session.zeros([3]).numpy().any()
 
 
 def test_the_device_side_imports_no_compiler():
-    code = "import sys, tilewright.rpc.worker, tilewright.runtime.model; print(*sys.modules)"
+    code = "import sys, tilewright.cli.daemons, tilewright.rpc.worker; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "tilewright.rpc.jobs" in modules
-    assert not {"onnx", "xgboost", "tilewright.tir"} & set(modules)
+    assert not {"onnx", "xgboost", "loky", "tilewright.tir"} & set(modules)

@@ -2,7 +2,7 @@
 
 import sys
 
-from tilewright.cli import records  # noqa: F401 (it adds its commands)
+from tilewright.cli import farm, records  # noqa: F401 (they add their commands)
 from tilewright.cli.commands import app
 from tilewright.errors import Error
 
@@ -12,3 +12,5 @@ def main() -> None:
         app()
     except Error as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:  # as in a device's install
+        sys.exit(f"error: this command needs {error.name}, which the full install has")

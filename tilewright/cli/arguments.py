@@ -28,6 +28,13 @@ def parse_budget(text: str) -> float:
     return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
 
 
+def parse_size(text: str) -> int:
+    """`4096`, `512M`, `1.5G` or `2GiB`, in bytes."""
+    if not (parts := re.fullmatch(rf"{_AMOUNT}([kmgt]?)(i?b)?", text.strip().lower()[:40])):
+        raise ArgumentError(f"cannot read the size {text!r}; write it like 512M or 2G")
+    return min(int(float(parts[1]) * 1024 ** " kmgt".index(parts[2] or " ")), 2**62)
+
+
 def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     """Each of `ids=1x128`, `ids=1,128` and `ids=[1, 128]` gives the same shape."""
     shapes: dict[str, tuple[int, ...]] = {}

@@ -1,19 +1,19 @@
 """Timing a model, and each of its kernels against what the machine can do."""
 
-import statistics
-import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.runtime.arrays import Array, bind_shapes, concrete, sample_array
+from tilewright.runtime.benchmark import ModelTimes, time_model
 from tilewright.runtime.model import Model
 
-_Result = TypeVar("_Result")
-MIN_RUNS = 5
+if TYPE_CHECKING:
+    from tilewright.rpc import RemoteModel, Session
 
 
 def made_up_inputs(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
@@ -25,42 +25,36 @@ def made_up_inputs(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[
     return {p.name: sample_array(rng, concrete(p.shape, sizes), p.dtype) for p in parameters}
 
 
-def _repeat(call: Callable[[], _Result], seconds: float) -> list[_Result]:
-    call()
-    results: list[_Result] = []
-    deadline = time.perf_counter() + seconds
-    while len(results) < MIN_RUNS or time.perf_counter() < deadline:
-        results.append(call())
-    return results
-
-
 def benchmark(
-    model: Model, inputs: Mapping[str, Array], seconds: float, profile: bool
+    model: Model,
+    inputs: Mapping[str, Array],
+    seconds: float,
+    profile: bool,
+    remote: "RemoteModel | None" = None,
 ) -> dict[str, Any]:
-    def milliseconds() -> float:
-        start = time.perf_counter()
-        model.run(inputs)
-        return (time.perf_counter() - start) * 1e3
-
-    times = _repeat(milliseconds, seconds)
+    """The times of `model`, or of its copy on a device."""
+    timer = remote.benchmark if remote else partial(time_model, model)
+    times, threads = timer(inputs, seconds, profile), (remote or model).threads
     facts = {
-        "median_ms": statistics.median(times),
-        "min_ms": min(times),
-        "runs": len(times),
-        "threads": model.threads,
+        "median_ms": times.median * 1e3,
+        "min_ms": times.least * 1e3,
+        "runs": times.runs,
+        "threads": threads,
     }
-    return facts | (_profile(model, inputs, seconds) if profile else {})
+    device = remote.session if remote else None
+    return facts | (_profile(model, times, threads, device) if profile else {})
 
 
-def _profile(model: Model, inputs: Mapping[str, Array], seconds: float) -> dict[str, Any]:
+def _profile(
+    model: Model, times: ModelTimes, threads: int, device: "Session | None"
+) -> dict[str, Any]:
     from tilewright.tuner.ceilings import peak_flops, read_bandwidth
 
-    times = np.median(_repeat(lambda: model.profile(inputs), seconds), axis=0).tolist()
-    peak = peak_flops(model.threads)
-    bandwidth = read_bandwidth(model.threads, model.module.weight_bytes(model.name))
+    peak = peak_flops(threads, device)
+    bandwidth = read_bandwidth(threads, model.module.weight_bytes(model.name), device)
     calls = defaultdict(list)
     for step, time_taken, (flops, size) in zip(
-        model.info.steps, times, model.work(inputs), strict=True
+        model.info.steps, times.steps, times.work, strict=True
     ):
         calls[step.kernel].append((step, time_taken, flops, size))
     kernels = []

@@ -3,9 +3,11 @@
 import json
 import signal
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,6 +24,9 @@ from tilewright.cli.show import Stage, show_stage
 from tilewright.errors import ArgumentError
 from tilewright.runtime.model import Model
 from tilewright.runtime.module_file import is_module
+
+if TYPE_CHECKING:
+    from tilewright.rpc import RemoteModel
 
 app = typer.Typer(
     help="Compile ONNX models to machine code, and tune that code by measuring it.",
@@ -45,6 +50,9 @@ Threads = Annotated[int | None, typer.Option(help="By default, every core that m
 Target = Annotated[
     str | None, typer.Option(help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64.")
 ]
+Device = Annotated[
+    str | None, typer.Option(help="The key of a tracker's devices, in place of this machine.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -61,9 +69,7 @@ def tune(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also compile, to this module.")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(help="The key of the tracker's devices to measure on.")
-    ] = None,
+    device: Device = None,
     cluster: Annotated[
         str | None, typer.Option(help="The address of a Dask scheduler, to build on its workers.")
     ] = None,
@@ -116,12 +122,14 @@ def run(
     shape: Shapes = None,
     database: Database = None,
     threads: Threads = None,
+    device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Run a model once."""
     check_writable(output)
     arrays = read_arrays(inputs)
-    outputs = _open(model, parse_shapes(shape), database, threads).run(arrays)
+    with _opened(model, parse_shapes(shape), database, threads, device) as (opened, remote):
+        outputs = (remote or opened).run(arrays)
     if output:
         write_arrays(output, outputs)
     facts = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in outputs.items()}
@@ -143,13 +151,14 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2,
     database: Database = None,
     threads: Threads = None,
+    device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Time a model on this machine."""
+    """Time a model on this machine, or on a device."""
     shapes = parse_shapes(shape)
-    opened = _open(model, shapes, database, threads)
-    arrays = read_arrays(inputs) if inputs else made_up_inputs(opened, shapes)
-    facts = benchmark(opened, arrays, seconds, profile)
+    with _opened(model, shapes, database, threads, device) as (opened, remote):
+        arrays = read_arrays(inputs) if inputs else made_up_inputs(opened, shapes)
+        facts = benchmark(opened, arrays, seconds, profile, remote)
     _print(facts, describe_benchmark(facts), as_json)
 
 
@@ -172,12 +181,27 @@ def show(
     print(show_stage(prepare(model, parse_shapes(shape), database, threads, target), stage))
 
 
-def _open(
-    path: Path, shapes: dict[str, tuple[int, ...]], database: Path | None, threads: int | None
-) -> Model:
-    return (
-        tw.load(path, threads) if is_module(path) else tw.compile(path, shapes, database, threads)
-    )
+@contextmanager
+def _opened(
+    path: Path,
+    shapes: dict[str, tuple[int, ...]],
+    database: Path | None,
+    threads: int | None,
+    device: str | None,
+) -> Iterator[tuple[Model, "RemoteModel | None"]]:
+    """The model, and its copy on `device`, which is leased only once the model is compiled."""
+    if is_module(path):
+        model = tw.load(path, threads)
+    elif device is None:
+        model = tw.compile(path, shapes, database, threads)
+    else:
+        there = tw.rpc.describe_device(device)
+        model = tw.compile(path, shapes, database, threads or there.threads, there.target)
+    if device is None:
+        yield model, None
+        return
+    with tw.rpc.connect_tracker() as farm, farm.request(device) as session:
+        yield model, session.load_module(model, threads)
 
 
 def _save(model: Model, path: Path) -> tuple[dict[str, Any], str]:

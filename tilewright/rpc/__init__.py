@@ -1,7 +1,22 @@
-"""Measuring code on a device: a server that runs jobs in a child process, and its client."""
+"""Running code on devices: a tracker leases them, and a server on each runs jobs in a child."""
 
-from tilewright.rpc.client import Device, Upload
-from tilewright.rpc.pool import NoDevice, Pool, open_pool
-from tilewright.rpc.server import private_device
+from tilewright.rpc.background import NoDevice
+from tilewright.rpc.client import Upload
+from tilewright.rpc.farm import Farm, connect, connect_tracker, describe_device, open_pool
+from tilewright.rpc.pool import Pool
+from tilewright.rpc.session import RemoteArray, RemoteModel, RemoteModule, Session
 
-__all__ = ["Device", "NoDevice", "Pool", "Upload", "open_pool", "private_device"]
+__all__ = [
+    "Farm",
+    "NoDevice",
+    "Pool",
+    "RemoteArray",
+    "RemoteModel",
+    "RemoteModule",
+    "Session",
+    "Upload",
+    "connect",
+    "connect_tracker",
+    "describe_device",
+    "open_pool",
+]

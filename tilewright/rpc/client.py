@@ -1,96 +1,267 @@
-"""The client: it sends jobs to a server, and each array only once."""
+"""A client's side of the protocol. All of it runs on one event loop."""
 
+import asyncio
+import getpass
 import hashlib
-from functools import cached_property
-from http.client import HTTPConnection, HTTPException
-from weakref import WeakValueDictionary
+import itertools
+import os
+import socket
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import TypeVar
 
-import msgspec
 import numpy as np
 
 from tilewright.errors import RPCError
-from tilewright.rpc.messages import (
-    PATH,
-    Describe,
-    Description,
-    Job,
+from tilewright.rpc.background import NoDevice
+from tilewright.rpc.link import Dial, Link
+from tilewright.rpc.messages import Failed, Message, Stored
+from tilewright.rpc.protocol import (
+    PIECE_BYTES,
+    WINDOW,
+    Acquire,
+    Answer,
+    Ask,
+    Fetch,
+    Granted,
+    Join,
+    LinkError,
     Missing,
-    Reply,
+    Piece,
+    Put,
+    Refused,
+    Release,
     Request,
-    Stored,
-    decode_reply,
-    encode,
+    Response,
+    Revoked,
+    Run,
+    Status,
+    Survey,
+    Visit,
+    unexpected,
 )
 from tilewright.runtime.arrays import Array
 
-ATTEMPTS = 4  # more than two only if the worker is replaced in between
-PATIENCE_SECONDS = 600  # for a reply, beyond the job's own timeout: others may be ahead of it
+LEAST_WAIT_SECONDS = 1  # for a device, even past a deadline, so that a free one is always had
+JOINING_SECONDS = 5  # for a key's first device, which may be just starting
+FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.5
+_Expected = TypeVar("_Expected", bound=Message)
 
 
 class Upload:
-    """An array that jobs can name by `stored`, for as long as this object lives."""
+    """An array that jobs can name by `stored`. It must not change while this object lives."""
 
     def __init__(self, array: Array) -> None:
         self.data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         self.stored = Stored(hashlib.sha256(self.data).hexdigest(), array.shape, array.dtype.name)
 
 
-class Device:
-    """A connection to one server."""
+class Lease:
+    """One device, for this client alone."""
 
-    def __init__(self, host: str, port: int, token: str) -> None:
-        self.host, self.port, self.token = host, port, token
-        self._connection = HTTPConnection(host, port)
-        self._offered: WeakValueDictionary[int, Upload] = WeakValueDictionary()
+    granted: Granted
 
-    @cached_property
-    def description(self) -> Description:
-        reply = self.run(Describe(), timeout=60)
-        if not isinstance(reply, Description):
-            raise RPCError(f"the device at {self.host}:{self.port} does not work: {reply}")
-        return reply
+    def __init__(self, connection: "_Connection", number: int) -> None:
+        self._connection, self._number = connection, number
+        self._inbox: asyncio.Queue[Message | LinkError] = asyncio.Queue()
+        self._ending: LinkError | None = None
+        self._turn = asyncio.Lock()
 
-    def offer(self, array: Array) -> Upload:
-        """Make `array` available to jobs. It travels when a job first needs it."""
-        upload = Upload(array)
-        self._offered[id(upload)] = upload
-        return upload
+    async def run(
+        self, job: bytes, uploads: Iterable[Upload], timeout: float | None, session: bool = False
+    ) -> bytes | Failed:
+        """Send what the device lacks of `uploads`, run an encoded job, and fetch its reply."""
+        data = {upload.stored.key: upload.data for upload in uploads}
+        body: bytes | Stored = job
+        if len(job) > PIECE_BYTES:
+            large = Upload(np.frombuffer(job, np.uint8))
+            body, data[large.stored.key] = large.stored, large.data
+        run = Run(body, {key: len(each) for key, each in data.items()}, timeout, session)
+        async with self._turn:
+            try:
+                [response] = await self._ask([run])
+                if isinstance(response, Missing):
+                    await self._ask(_pieces(data, response.offsets))
+                    [response] = await self._ask([run])
+                return response if isinstance(response, Failed) else await self._fetch(response)
+            except asyncio.CancelledError:
+                self.release()  # that is how a job is stopped
+                raise
 
-    def send(self, upload: Upload) -> None:
-        """Let an array travel now. Each goes by itself, so their sum is not bound by a message."""
-        self._post(Request(Describe(), PATIENCE_SECONDS, {upload.stored.key: upload.data}))
+    def release(self) -> None:
+        if self._ending is None:
+            self._connection.link.send(Release(self._number))
+            self.end(LinkError("closed", "the device was given back"))
 
-    def run(self, job: Job, timeout: float) -> Reply:
-        """The reply to `job`. A job that fails, crashes or times out gives `Failed`."""
-        for _ in range(ATTEMPTS):
-            if not isinstance(reply := self._post(Request(job, timeout)), Missing):
-                return reply
-            offered = {upload.stored.key: upload for upload in self._offered.values()}
-            if not offered.keys() >= set(reply.keys):
-                raise RPCError("the device asked for an array that it was not offered")
-            for key in reply.keys:
-                self.send(offered[key])
-        raise RPCError("the device keeps losing the arrays that it is sent")
+    def deliver(self, message: Message) -> None:
+        self._inbox.put_nowait(message)
 
-    def _post(self, request: Request) -> Reply:
-        connection, where = self._connection, f"the device at {self.host}:{self.port}"
+    def end(self, error: LinkError) -> None:
+        self._ending = error
+        self._inbox.put_nowait(error)
+        del self._connection.leases[self._number]
+
+    async def expect(self, kind: type[_Expected]) -> _Expected:
+        """What came before the lease ended still counts: no finished job is lost."""
+        message = self._ending if self._ending and self._inbox.empty() else await self._inbox.get()
+        if isinstance(message, LinkError):
+            raise LinkError(message.cause, message.message)
+        return _as(kind, message)
+
+    async def _ask(self, requests: Iterable[Request]) -> list[Response]:
+        """The responses in order, with several requests on their way at once."""
+        responses: list[Response] = []
+        sent = 0
+        for request in requests:
+            if sent - len(responses) == WINDOW:
+                responses.append((await self.expect(Answer)).response)
+            self._connection.link.send(Ask(self._number, request))
+            sent += 1
+        while len(responses) < sent:
+            responses.append((await self.expect(Answer)).response)
+        if refusal := next((each for each in responses if isinstance(each, Refused)), None):
+            raise RPCError(f"{self.granted.device.name} refused the job: {refusal.message}")
+        return responses
+
+    async def _fetch(self, response: Response) -> bytes:
+        first = _as(Piece, response)
+        rest = await self._ask(map(Fetch, range(PIECE_BYTES, first.total, PIECE_BYTES)))
+        return b"".join(_as(Piece, piece).data for piece in (first, *rest))
+
+
+def _as(kind: type[_Expected], message: Message) -> _Expected:
+    if not isinstance(message, kind):
+        raise unexpected(message)
+    return message
+
+
+def _pieces(data: Mapping[str, memoryview], offsets: Mapping[str, int]) -> Iterator[Put]:
+    for key, start in offsets.items():
+        if key not in data:
+            raise LinkError("unexpected", "the device asked for an array that the job has not")
+        for offset in range(start, max(len(data[key]), 1), PIECE_BYTES):
+            yield Put(key, offset, data[key][offset : offset + PIECE_BYTES])
+
+
+class _Connection:
+    """One link to a tracker, shared by any number of leases."""
+
+    def __init__(self, link: Link, name: str) -> None:
+        self.link = link
+        self.leases: dict[int, Lease] = {}
+        self._surveys: deque[asyncio.Future[Status | LinkError]] = deque()
+        link.send(Visit(name))
+        self._reading = asyncio.create_task(self._read())
+
+    async def status(self) -> Status:
+        self._surveys.append(future := asyncio.get_running_loop().create_future())
+        self.link.send(Survey())
+        answer: Status | LinkError = await future
+        if isinstance(answer, LinkError):
+            raise answer
+        return answer
+
+    async def acquire(self, request: Acquire) -> Lease:
+        self.leases[request.lease] = lease = Lease(self, request.lease)
+        self.link.send(request)
         try:
-            connection.request(
-                "POST", PATH, encode(request), {"Authorization": f"Bearer {self.token}"}
-            )
-            connection.sock.settimeout(request.timeout + PATIENCE_SECONDS)
-            response = connection.getresponse()
-            body = response.read()
-            if response.status != 200:
-                raise RPCError(f"{where} refused the job: {body.decode(errors='replace')}")
-            reply: Reply = decode_reply(body)
-            return reply
-        except (OSError, HTTPException, msgspec.DecodeError) as error:
-            self.close()
-            raise RPCError(f"no answer from {where}: {error}") from error
+            lease.granted = await lease.expect(Granted)
         except BaseException:
-            self.close()  # a reply may still be on its way
+            lease.release()
             raise
+        return lease
 
-    def close(self) -> None:
-        self._connection.close()
+    async def _read(self) -> None:
+        with self.link.closing():
+            while True:
+                self._route(await self.link.receive())
+        assert self.link.error
+        error = LinkError(self.link.error.cause, f"lost {self.link.peer}: {self.link.error}")
+        for lease in list(self.leases.values()):
+            lease.end(error)
+        while self._surveys:
+            self._tell_surveyor(error)
+
+    def _route(self, message: Message) -> None:
+        match message:
+            case Answer() | Granted():
+                if lease := self.leases.get(message.lease):
+                    lease.deliver(message)
+            case Revoked():
+                if lease := self.leases.get(message.lease):
+                    lease.end(LinkError(message.cause, message.message))
+            case Status() if self._surveys:
+                self._tell_surveyor(message)
+            case _:
+                raise unexpected(message)
+
+    def _tell_surveyor(self, answer: Status | LinkError) -> None:
+        if not (future := self._surveys.popleft()).cancelled():
+            future.set_result(answer)
+
+
+class Client:
+    """A tracker's client, which dials again when it has lost its link."""
+
+    def __init__(self, dial: Dial) -> None:
+        self._dial, self._dialling = dial, asyncio.Lock()
+        self._current: _Connection | None = None
+        self._numbers = itertools.count()
+
+    async def status(self) -> Status:
+        return await (await self._connection()).status()
+
+    async def like_devices(self, key: str) -> list[list[Join]]:
+        """The devices under `key` by kind, the commonest first. Ties always fall the same way."""
+        deadline, pauses = time.monotonic() + JOINING_SECONDS, _pauses()
+        while True:
+            devices = [each.device for each in (await self.status()).devices]
+            kinds = defaultdict(list)
+            for device in (device for device in devices if device.key == key):
+                kinds[device.kind].append(device)
+            if kinds:
+                return sorted((kinds[kind] for kind in sorted(kinds)), key=len, reverse=True)
+            if time.monotonic() > deadline:
+                keys = sorted({device.key for device in devices})
+                known = f"the keys are {keys}" if keys else "the tracker has none at all"
+                raise NoDevice(f"no device has the key {key!r}; {known}")
+            await asyncio.sleep(next(pauses))
+
+    async def lease(
+        self, key: str, only: str | None, priority: int, seconds: float | None, wait: float
+    ) -> Lease:
+        """A device within `wait` seconds, through any loss of the tracker."""
+        reason, pauses = "", _pauses()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait := max(wait, LEAST_WAIT_SECONDS)):
+                while True:
+                    try:
+                        connection, reason = await self._connection(), ""
+                        request = Acquire(next(self._numbers), key, only, priority, seconds)
+                        return await connection.acquire(request)
+                    except LinkError as error:
+                        reason = f": {error}"
+                        await asyncio.sleep(next(pauses))
+        raise NoDevice(f"no device with the key {key!r} was free within {wait:.0f} s{reason}")
+
+    async def _connection(self) -> _Connection:
+        async with self._dialling:
+            if self._current is None or self._current.link.error:
+                self._current = _Connection(await self._dial(), _own_name())
+            return self._current
+
+
+def _pauses() -> Iterator[float]:
+    pause = FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(2 * pause, LONGEST_PAUSE)
+
+
+def _own_name() -> str:
+    user = str(os.getuid())
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        user = getpass.getuser()
+    return f"{user}@{socket.gethostname()} (process {os.getpid()})"

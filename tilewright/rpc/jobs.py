@@ -1,16 +1,14 @@
 """Checking and timing code on the device."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tilewright.errors import RPCError
 from tilewright.rpc import messages
-from tilewright.rpc.messages import Output, ProfileModels, Reply, Request, RunKernel, Stored
+from tilewright.rpc.messages import Job, Output, ProfileModels, Reply, RunKernel, Stored
 from tilewright.rpc.timing import typical_seconds
-from tilewright.runtime.arrays import Array, agree, aligned_empty, numpy_dtype, on_huge_pages
+from tilewright.runtime.arrays import Array, agree, aligned_empty, on_huge_pages
 from tilewright.runtime.function import Function
 from tilewright.runtime.loader import Library
 from tilewright.runtime.model import Model
@@ -25,34 +23,17 @@ MIN_MODEL_RUNS = 1 + 3 * MIN_ROUNDS  # of each model that is profiled
 
 
 class Runner:
-    """Runs jobs, and keeps their arrays for the next ones."""
+    """Runs the jobs that leave nothing behind. `array` gives their uploads."""
 
-    def __init__(self) -> None:
-        self._kept: OrderedDict[str, Array] = OrderedDict()
+    def __init__(self, array: Callable[[Stored], Array]) -> None:
+        self._array = array
         self._filler = np.empty(0, np.float32)
         self._filler_position = 0
 
-    def run(self, request: Request) -> Reply:
-        job = request.job
-        for key, data in request.uploads.items():
-            self._kept[key] = on_huge_pages(len(data))
-            self._kept[key][:] = np.frombuffer(data, np.uint8)
+    def run(self, job: Job) -> Reply:
         if isinstance(job, messages.Describe):
             return messages.Description(host(), thread_count())
-        needed = dict.fromkeys(stored.key for stored in _stored_arrays(job))
-        if missing := [key for key in needed if key not in self._kept]:
-            return messages.Missing(tuple(missing))
-        for key in needed:
-            self._kept.move_to_end(key)
-        while len(self._kept) > len(needed) and sum(map(len, self._kept.values())) > KEPT_BYTES:
-            self._kept.popitem(last=False)
         return self._run_kernel(job) if isinstance(job, RunKernel) else self._profile(job)
-
-    def _array(self, stored: Stored) -> Array:
-        try:
-            return self._kept[stored.key].view(numpy_dtype(stored.dtype)).reshape(stored.shape)
-        except (TypeError, ValueError) as error:
-            raise RPCError(f"an upload is not the array that the job describes: {error}") from error
 
     def _argument(self, argument: Stored | Output | float) -> Array | float:
         if not isinstance(argument, Output):
@@ -133,15 +114,3 @@ class Runner:
                 runs[model] += [model.profile(inputs), model.profile(inputs)]
         medians = {model: tuple(np.median(times, axis=0).tolist()) for model, times in runs.items()}
         return messages.Profiles(tuple(map(medians.get, models)))
-
-
-def _stored_arrays(job: RunKernel | ProfileModels) -> Iterator[Stored]:
-    if isinstance(job, ProfileModels):
-        yield from job.inputs.values()
-        yield from (piece for model in job.models for piece in model.pieces.values())
-        return
-    for argument in job.arguments:
-        parts = (
-            (argument.initial, argument.expected) if isinstance(argument, Output) else (argument,)
-        )
-        yield from (part for part in parts if isinstance(part, Stored))

@@ -8,24 +8,22 @@ from tilewright.runtime.abi import Signature
 from tilewright.runtime.manifest import Manifest
 from tilewright.target import Target
 
-PATH = "/v1/job"
-MAX_MESSAGE_BYTES = 2**32 - 1
-MAX_TIMEOUT_SECONDS = 3600
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]  # SHA-256
 
 
-class _Message(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
+class Message(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
     pass
 
 
-class Stored(_Message, frozen=True):
+class Stored(Message, frozen=True):
     """An array whose bytes the device keeps under `key`, a hash of them."""
 
-    key: str
+    key: Digest
     shape: tuple[int, ...]
     dtype: str
 
 
-class Output(_Message, frozen=True):
+class Output(Message, frozen=True):
     """An array that a kernel writes. It starts as `initial`, and must end as `expected`."""
 
     initial: Stored
@@ -33,11 +31,11 @@ class Output(_Message, frozen=True):
     is_updated: bool = False  # whether the kernel may read what was there
 
 
-class Describe(_Message, frozen=True):
+class Describe(Message, frozen=True):
     pass
 
 
-class RunKernel(_Message, frozen=True):
+class RunKernel(Message, frozen=True):
     """Call a kernel. With outputs to expect, check them and time it; otherwise return them."""
 
     code: bytes
@@ -50,12 +48,12 @@ class RunKernel(_Message, frozen=True):
     hopeless: float | None = None  # a time past which precision is of no interest
 
 
-class ModelParts(_Message, frozen=True):
+class ModelParts(Message, frozen=True):
     manifest: Manifest
     pieces: dict[str, Stored]
 
 
-class ProfileModels(_Message, frozen=True):
+class ProfileModels(Message, frozen=True):
     """Run builds of one model in turn, check that they agree with the first, and time each step."""
 
     models: Annotated[tuple[ModelParts, ...], msgspec.Meta(min_length=1)]
@@ -67,44 +65,28 @@ class ProfileModels(_Message, frozen=True):
 Job: TypeAlias = Describe | RunKernel | ProfileModels
 
 
-class Request(_Message, frozen=True):
-    job: Job
-    timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT_SECONDS)]
-    uploads: dict[str, memoryview] = {}
-
-
-class Description(_Message, frozen=True):
+class Description(Message, frozen=True):
     target: Target
     threads: int
 
 
-class Outputs(_Message, frozen=True):
+class Outputs(Message, frozen=True):
     arrays: tuple[bytes, ...]
 
 
-class Measured(_Message, frozen=True):
+class Measured(Message, frozen=True):
     seconds: float
 
 
-class Profiles(_Message, frozen=True):
+class Profiles(Message, frozen=True):
     """For each model the seconds of each step, or None if its outputs were wrong."""
 
     steps: tuple[tuple[float, ...] | None, ...]
 
 
-class Missing(_Message, frozen=True):
-    """The job needs these arrays: send it again with them."""
-
-    keys: tuple[str, ...]
-
-
-class Failed(_Message, frozen=True):
+class Failed(Message, frozen=True):
     cause: Literal["build", "error", "crash", "timeout", "wrong"]
     message: str
 
 
-Reply: TypeAlias = Description | Outputs | Measured | Profiles | Missing | Failed
-
-encode = msgspec.msgpack.encode
-decode_request = msgspec.msgpack.Decoder(Request).decode
-decode_reply = msgspec.msgpack.Decoder(Reply).decode
+Reply: TypeAlias = Description | Outputs | Measured | Profiles | Failed

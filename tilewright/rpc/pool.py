@@ -1,49 +1,110 @@
-"""The devices that a tuning run measures on."""
+"""Like devices, as one thing that runs jobs."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+import msgspec
 
 from tilewright.errors import RPCError
-from tilewright.rpc.client import Device, Upload
-from tilewright.rpc.messages import Job, Reply
-from tilewright.rpc.server import private_device
+from tilewright.rpc.background import NoDevice
+from tilewright.rpc.client import Upload
+from tilewright.rpc.messages import Describe, Failed, Job, Message, Reply, Stored
+from tilewright.rpc.protocol import DECODING_ERRORS, Join, LinkError, checked_seconds, encode
+from tilewright.rpc.server import this_machine
 from tilewright.runtime.arrays import Array
 
+if TYPE_CHECKING:
+    from tilewright.rpc.farm import Farm
 
-class NoDevice(RPCError):
-    """No device could be had in time. The job is not at fault."""
+PATIENCE_SECONDS = 600  # for a device, where no deadline is given
+MAX_LOSSES = 6  # under one job. Past that it may be what brings the devices down
+_decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
 class Pool:
-    """Like devices. Any thread may call it."""
+    """The devices of one kind under a key. Any thread may call it.
 
-    width = 1  # how many jobs can usefully be in flight now
-    shares_cores = True  # whether a device is this very machine
+    Each job takes a lease of its own, so other clients get their turns in between.
+    """
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._turn = device, threading.Lock()
-        self.description = device.description
+    def __init__(self, farm: "Farm", kinds: list[list[Join]], priority: int) -> None:
+        devices, *others = kinds
+        self._farm, self._key, self._priority = farm, (key := devices[0].key), priority
+        if unlike := [device.name for kind in others for device in kind]:
+            warnings.warn(
+                f"leaving out {', '.join(unlike)}: unlike the other devices under the key {key!r}",
+                stacklevel=2,
+            )
+        self._kind, self._machine = devices[0].kind, this_machine()
+        self.description = devices[0].description
+        self.width = len(devices)  # how many jobs can usefully be in flight now
+        self.shares_cores = any(device.machine == self._machine for device in devices)
+        self._offered: WeakValueDictionary[int, Upload] = WeakValueDictionary()
+        self._offering = threading.Lock()
 
     def offer(self, array: Array) -> Upload:
-        """Make `array` available to jobs. It travels when a job first needs it."""
-        return self._device.offer(array)
+        """Let jobs name `array` while the result lives. It travels when a job first needs it."""
+        upload = Upload(array)
+        with self._offering:
+            self._offered[id(upload.stored)] = upload
+        return upload
 
     def send(self, upload: Upload) -> None:
-        """Let an array travel now."""
-        with self._turn:
-            self._device.send(upload)
+        """Let an array travel now, to the device that the next job is likeliest to get."""
+        self._farm.background.call(self._run(encode(Describe()), [upload], None, None))
 
     def run(self, job: Job, timeout: float, deadline: float | None = None) -> Reply:
-        """The reply to `job`. `Failed` means that the job itself is at fault."""
-        with self._turn:
-            return self._device.run(job, timeout)
+        """The reply to `job`, whose `timeout` starts when a device has all that it needs.
+
+        When a device or the tracker is lost the job is run again, so `Failed` means that the job
+        itself is at fault. `deadline`, on the monotonic clock, bounds the wait for a device.
+        """
+        timeout, uploads = checked_seconds(timeout, "a timeout"), self._uploads(job)
+        outcome = self._farm.background.call(self._run(encode(job), uploads, timeout, deadline))
+        try:
+            reply: Reply = outcome if isinstance(outcome, Failed) else _decode_reply(outcome)
+        except DECODING_ERRORS as error:
+            raise RPCError(f"a device's reply is malformed: {error}") from error
+        return reply
+
+    def _uploads(self, job: Job) -> list[Upload]:
+        named = list(_stored_in([job]))
+        with self._offering:
+            # An upload's own `stored` finds it at once, but a job may hold an equal one.
+            return [self._offered.get(id(stored)) or self._equal(stored) for stored in named]
+
+    def _equal(self, stored: Stored) -> Upload:
+        for upload in self._offered.values():
+            if upload.stored.key == stored.key:
+                return upload
+        raise RPCError("the job names an array that was not offered")
+
+    async def _run(
+        self, job: bytes, uploads: list[Upload], timeout: float | None, deadline: float | None
+    ) -> bytes | Failed:
+        for _ in range(MAX_LOSSES):
+            wait = PATIENCE_SECONDS if deadline is None else deadline - time.monotonic()
+            lease = await self._farm.client.lease(self._key, self._kind, self._priority, None, wait)
+            self.width = max(lease.granted.alike, 1)
+            self.shares_cores |= lease.granted.device.machine == self._machine
+            try:
+                return await lease.run(job, uploads, timeout)
+            except LinkError as error:
+                loss = error
+            finally:
+                lease.release()
+        raise NoDevice(f"one job lost its device {MAX_LOSSES} times. The last time, {loss}")
 
 
-@contextmanager
-def open_pool(device: str | None) -> Iterator[Pool]:
-    """The devices under the key `device`, or with None this machine, privately."""
-    if device is not None:
-        raise NoDevice(f"there is no device {device!r}")
-    with private_device() as private:
-        yield Pool(private)
+def _stored_in(values: Iterable[object]) -> Iterator[Stored]:
+    for value in values:
+        if isinstance(value, Stored):
+            yield value
+        elif isinstance(value, Message):
+            yield from _stored_in(msgspec.structs.astuple(value))
+        elif isinstance(value, tuple | list | dict):
+            yield from _stored_in(value.values() if isinstance(value, dict) else value)

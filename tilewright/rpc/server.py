@@ -1,162 +1,196 @@
-"""The server: it takes jobs from holders of its token, and gives them to its worker one by one."""
+"""The server: it offers this machine to a tracker, and does what the holder of its lease asks."""
 
 import asyncio
-import hmac
-import os
+import logging
+import random
+import re
 import secrets
-import signal
-import sys
-import threading
-from asyncio.subprocess import PIPE, Process
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
 
-import msgspec
-from tornado.httpserver import HTTPServer
-from tornado.netutil import bind_sockets
-from tornado.web import Application, RequestHandler, stream_request_body
+import psutil
 
-from tilewright.rpc.client import Device
-from tilewright.rpc.messages import (
-    MAX_MESSAGE_BYTES,
-    PATH,
-    Describe,
-    Failed,
+from tilewright.errors import RPCError
+from tilewright.rpc.jobs import KEPT_BYTES
+from tilewright.rpc.link import Dial, Link
+from tilewright.rpc.messages import Description
+from tilewright.rpc.protocol import (
+    MAX_TEXT,
+    PIECE_BYTES,
+    Answer,
+    Ask,
+    Fetch,
+    Join,
+    LinkError,
+    Missing,
+    Piece,
+    Put,
+    Refused,
+    Release,
     Request,
-    decode_request,
-    encode,
+    Response,
+    Run,
+    Taken,
+    checked_name,
+    unexpected,
 )
-from tilewright.rpc.worker import LENGTH
+from tilewright.rpc.supervisor import Outcome, Supervisor
+from tilewright.rpc.uploads import UploadCache, upload_folder
 
-LOOPBACK = "127.0.0.1"
-JOBS_PER_WORKER = 2000  # LLVM never frees the names of unloaded libraries
-STARTUP_SECONDS = 120
-
-
-class Worker:
-    """The child process, started afresh after a crash or a timeout."""
-
-    def __init__(self) -> None:
-        self._process: Process | None = None
-        self._jobs = 0
-        self._turn = asyncio.Lock()
-
-    async def run(self, request: bytes, timeout: float) -> bytes:
-        async with self._turn:  # a job's clock starts only when it has a worker that is ready
-            try:
-                if self._process is None or self._jobs >= JOBS_PER_WORKER:
-                    await self._start()
-                self._jobs += 1
-                return await asyncio.wait_for(self._exchange(request), timeout)
-            except TimeoutError:
-                await self.stop()
-                return encode(Failed("timeout", f"the job was still running after {timeout:g} s"))
-            except (asyncio.IncompleteReadError, ConnectionError):
-                return encode(Failed("crash", f"the worker ended with {await self._exit_status()}"))
-
-    async def _start(self) -> None:
-        await self.stop()
-        self._jobs = 0
-        self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-c", "from tilewright.rpc.worker import main; main()"),
-            str(os.getpid()),
-            stdin=PIPE,
-            stdout=PIPE,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(sys.path),
-                "OPENBLAS_NUM_THREADS": "1",
-            },
-            limit=1 << 24,
-            process_group=0,  # out of reach of Ctrl-C, even while it starts
-        )
-        greeting = encode(Request(Describe(), STARTUP_SECONDS))
-        await asyncio.wait_for(self._exchange(greeting), STARTUP_SECONDS)
-
-    async def _exchange(self, request: bytes) -> bytes:
-        process = self._process
-        assert process and process.stdin and process.stdout
-        process.stdin.write(LENGTH.pack(len(request)))
-        for start in range(0, len(request), 1 << 16):  # a pipe's transport copies what it holds
-            process.stdin.write(request[start : start + (1 << 16)])
-            await process.stdin.drain()
-        (size,) = LENGTH.unpack(await process.stdout.readexactly(LENGTH.size))
-        return await process.stdout.readexactly(size)
-
-    async def _exit_status(self) -> str:
-        process, self._process = self._process, None
-        assert process
-        code = await process.wait()
-        return f"status {code}" if code >= 0 else f"the signal {signal.strsignal(-code)!r}"
-
-    async def stop(self) -> None:
-        if self._process:
-            with suppress(ProcessLookupError):
-                self._process.kill()
-            await self._exit_status()
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 3.0  # seconds between attempts to join
+log = logging.getLogger(__name__)
 
 
-@stream_request_body
-class _JobHandler(RequestHandler):
-    """The token is checked on the headers, before any of the body is kept."""
+@dataclass(frozen=True)
+class Limits:
+    """What a server allows, whatever its clients ask for."""
 
-    def initialize(self, token: str, worker: Worker) -> None:
-        self._authorization, self._worker = f"Bearer {token}".encode(), worker
-        self._chunks: list[bytes] = []
+    seconds: float = 1800  # of one job
+    memory: int = field(default_factory=lambda: psutil.virtual_memory().total * 3 // 4)
+    upload: int = 16 << 30  # the bytes that one job needs
+    cache: int = KEPT_BYTES  # the bytes that are kept for later jobs
 
-    def prepare(self) -> None:
-        offered = self.request.headers.get("Authorization", "").encode()
-        if not hmac.compare_digest(offered, self._authorization):
-            self._refuse(401, "the token is wrong")
 
-    def data_received(self, chunk: bytes) -> None:
-        self._chunks.append(chunk)
+class Worker(Protocol):
+    async def start(self) -> Description: ...
+    async def run(self, run: Run, timeout: float) -> Outcome: ...
+    def end_session(self) -> None: ...
+    def stop(self) -> None: ...
 
-    async def post(self) -> None:
-        body, self._chunks = b"".join(self._chunks), []
+
+class Server:
+    def __init__(
+        self, key: str, name: str, worker: Worker, cache: UploadCache, limits: Limits
+    ) -> None:
+        self.key, self.name = checked_name(key, "a key"), checked_name(name, "a device's name")
+        self.worker, self._cache, self._limits = worker, cache, limits
+        self._identity = secrets.token_hex(8), _processor(), this_machine()
+        self._reply = memoryview(b"")  # of the latest job, until all of it has been fetched
+
+    async def run(self, dial: Dial) -> None:
+        """Serve for ever, joining again after each loss. Only a bad set-up is an error."""
+        has_joined, pause, complaint = False, FIRST_PAUSE, ""
+        instance, processor, machine = self._identity
         try:
-            timeout = decode_request(body).timeout
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            self._refuse(400, f"the message is malformed: {error}")
-            return
-        self.set_header("Content-Type", "application/msgpack")
-        self.write(await self._worker.run(body, timeout))
+            while True:
+                try:
+                    description = await self.worker.start()
+                    link = await dial()
+                except LinkError as error:
+                    if not has_joined and error.cause not in ("address", "connection"):
+                        raise
+                    if complaint != (complaint := error.message):
+                        log.info("will keep trying to join: %r", complaint)
+                else:
+                    log.info("serving %s as %s, under the key %s", link.peer, self.name, self.key)
+                    link.send(Join(self.key, self.name, instance, description, processor, machine))
+                    with link.closing():
+                        await self._serve(link)
+                    assert link.error
+                    log.info("lost %s: %r", link.peer, link.error.message)
+                    # A device that cannot work stays away, so that its jobs go to the others.
+                    pause = LONGEST_PAUSE if link.error.cause == "broken" else FIRST_PAUSE
+                    has_joined, complaint = True, ""
+                await asyncio.sleep(pause * random.uniform(0.5, 1))
+                pause = min(2 * pause, LONGEST_PAUSE)
+        finally:
+            self.worker.stop()
 
-    def _refuse(self, status: int, reason: str) -> None:
-        self.set_status(status)
-        self.set_header("Content-Type", "text/plain")
-        self.finish(reason)
+    async def _serve(self, link: Link) -> None:
+        while True:
+            first = await link.receive()
+            if isinstance(first, Ask):
+                await self._serve_lease(link, first)
+            elif not isinstance(first, Release):
+                raise unexpected(first)
+
+    async def _serve_lease(self, link: Link, first: Ask) -> None:
+        """Answer in order, while listening for the lease's end, which stops the job under way."""
+        asks: asyncio.Queue[Ask] = asyncio.Queue()
+        asks.put_nowait(first)
+        answering = asyncio.create_task(self._answer_each(link, asks))
+        try:
+            while isinstance(message := await link.receive(), Ask):
+                asks.put_nowait(message)
+            if not isinstance(message, Release):
+                raise unexpected(message)
+        finally:
+            answering.cancel()
+            await asyncio.wait([answering])
+            self._reply = memoryview(b"")
+            self.worker.end_session()
+
+    async def _answer_each(self, link: Link, asks: asyncio.Queue[Ask]) -> None:
+        while True:
+            ask = await asks.get()
+            try:
+                link.send(Answer(ask.lease, await self._respond(ask.request)))
+            except LinkError as error:
+                link.close(error)
+            except RPCError as error:
+                link.send(Answer(ask.lease, Refused(str(error)[:MAX_TEXT])))
+            except Exception as error:  # such as a full disk. The client must not be left waiting
+                link.close(LinkError("broken", f"the server failed with {error!r}"))
+
+    async def _respond(self, request: Request) -> Response:
+        match request:
+            case Run():
+                return await self._run(request)
+            case Put():
+                self._cache.put(request.key, request.offset, request.data)
+                return Taken()
+            case Fetch():
+                return self._piece(request.offset)
+
+    async def _run(self, run: Run) -> Response:
+        limits = self._limits
+        if (size := sum(run.needs.values())) > limits.upload:
+            raise RPCError(
+                f"the job needs {size} bytes of uploads, and the server's --max-upload is "
+                f"{limits.upload}"
+            )
+        if missing := self._cache.missing(run.needs):
+            return Missing(missing)
+        outcome = await self.worker.run(run, min(run.timeout or limits.seconds, limits.seconds))
+        if not isinstance(outcome, bytes):
+            return outcome
+        self._reply = memoryview(outcome)
+        return self._piece(0)
+
+    def _piece(self, offset: int) -> Piece:
+        piece = Piece(self._reply[offset : offset + PIECE_BYTES], len(self._reply))
+        if offset + PIECE_BYTES >= len(self._reply):
+            self._reply = memoryview(b"")
+        return piece
 
 
 @contextmanager
-def private_device() -> Iterator[Device]:
-    """This machine as a device: a server on loopback, behind a random token, for one `with`."""
-    token, sockets = secrets.token_urlsafe(32), bind_sockets(0, LOOPBACK)
-    loop, stopping = asyncio.new_event_loop(), asyncio.Event()
+def local_server(
+    key: str, name: str, limits: Limits, cache_parent: Path | None = None
+) -> Iterator[Server]:
+    """A server for this machine's own cores."""
+    with upload_folder(cache_parent) as folder:
+        worker, cache = Supervisor(limits.memory, folder), UploadCache(folder, limits.cache)
+        yield Server(key, name, worker, cache, limits)
 
-    async def serve() -> None:
-        worker = Worker()
-        routes = [(PATH, _JobHandler, {"token": token, "worker": worker})]
-        application = Application(routes, log_function=lambda _: None)
-        server = HTTPServer(application, max_body_size=MAX_MESSAGE_BYTES, chunk_size=1 << 20)
-        server.add_sockets(sockets)
-        await stopping.wait()
-        server.stop()
-        await server.close_all_connections()
-        for task in asyncio.all_tasks() - {asyncio.current_task()}:
-            task.cancel()
-        await worker.stop()
 
-    def run() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(serve())
+def this_machine() -> str:
+    """Text that processes share if they run on one kernel, in whatever containers."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
 
-    device = Device(LOOPBACK, sockets[0].getsockname()[1], token)
-    thread = threading.Thread(target=run, name="tilewright-rpc", daemon=True)
-    thread.start()
-    try:
-        yield device
-    finally:
-        device.close()
-        loop.call_soon_threadsafe(stopping.set)
-        thread.join()
+
+def _processor() -> str:
+    """The model's name and its highest clock, as far as the system tells."""
+    parts = []
+    with suppress(OSError):
+        parts += re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)[:1]
+    with suppress(OSError, ValueError):
+        khz = Path("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").read_text()
+        parts.append(f"{int(khz) / 1e6:.1f} GHz")
+    return " at ".join(parts)[:MAX_TEXT]

@@ -1,21 +1,43 @@
 """The child process that runs jobs, so that a crash or a hang costs only that job.
 
-It reads requests on standard input and writes replies on standard output, each after its length.
+Its standard input is a socket, on which it gets each `Run` and sends what came of it.
 """
 
+import enum
 import os
 import resource
 import signal
+import socket
 import struct
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
 
 from tilewright.errors import Error
-from tilewright.rpc.jobs import Runner
-from tilewright.rpc.messages import Failed, decode_request, encode
+from tilewright.rpc.jobs import KEPT_BYTES, Runner
+from tilewright.rpc.messages import Failed, Job, Stored
+from tilewright.rpc.protocol import DECODING_ERRORS, MAX_TEXT, Refused, Run, encode
+from tilewright.rpc.session_jobs import InSession, SessionRunner
+from tilewright.rpc.store import Store
+from tilewright.runtime.machine import support_object
+from tilewright.target import host
 
-LENGTH = struct.Struct("<Q")
+HEADER = struct.Struct("<BQ")  # a frame's kind and length
+MAX_FAILURE_TEXT = 10_000
+_decode_run = msgspec.msgpack.Decoder(Run).decode
+_decode_job = msgspec.msgpack.Decoder(Job | InSession).decode
+
+
+class Frame(enum.IntEnum):
+    RUN = enum.auto()
+    STARTED = enum.auto()  # the arrays are in memory, so the job's clock may start
+    REPLY = enum.auto()
+    PROBLEM = enum.auto()  # `Failed` or `Refused`
 
 
 def exit_with_parent(parent: int) -> None:
@@ -31,16 +53,44 @@ def exit_with_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def main() -> None:
-    exit_with_parent(int(sys.argv[1]))
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a kernel prints must not land among the replies
-    runner = Runner()
-    while header := sys.stdin.buffer.read(LENGTH.size):
-        request = decode_request(sys.stdin.buffer.read(LENGTH.unpack(header)[0]))
+def _limit_memory(size: int) -> None:
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    size = size if ceiling == resource.RLIM_INFINITY else min(size, ceiling)
+    resource.setrlimit(resource.RLIMIT_DATA, (size, size))
+    with suppress(OSError):  # if the machine runs out first, Linux ends this and not the server
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+class _Worker:
+    def __init__(self, store: Store) -> None:
+        self._store, self._runner, self._session = store, Runner(store.array), SessionRunner(store)
+
+    def frames(self, run: Run) -> Iterator[tuple[Frame, bytes]]:
         try:
-            reply = encode(runner.run(request))
+            job = _decode_job(self._store.read(run.job) if isinstance(run.job, Stored) else run.job)
+        except (*DECODING_ERRORS, Error) as error:
+            yield Frame.PROBLEM, encode(Refused(f"the job is malformed: {error}"[:MAX_TEXT]))
+            return
+        try:
+            if not isinstance(job, InSession):
+                self._store.keep(run.needs)
+            yield Frame.STARTED, b""
+            reply = self._session.run(job) if isinstance(job, InSession) else self._runner.run(job)
+            yield Frame.PROBLEM if isinstance(reply, Failed) else Frame.REPLY, encode(reply)
         except Error as error:
-            reply = encode(Failed("error", str(error)))
-        replies.writelines([LENGTH.pack(len(reply)), reply])
-        replies.flush()
+            yield Frame.PROBLEM, encode(Failed("error", str(error)[:MAX_FAILURE_TEXT]))
+        except MemoryError:
+            yield Frame.PROBLEM, encode(Failed("error", "out of memory"))
+
+
+def main() -> None:
+    parent, memory, folder = sys.argv[1:]
+    exit_with_parent(int(parent))
+    support_object(host())  # compiled now, outside any job's time
+    _limit_memory(int(memory))
+    worker = _Worker(Store(Path(folder), min(KEPT_BYTES, int(memory) // 4)))
+    with suppress(ConnectionError), socket.socket(fileno=0).makefile("rwb") as server:
+        while header := server.read(HEADER.size):
+            for kind, data in worker.frames(_decode_run(server.read(HEADER.unpack(header)[1]))):
+                server.writelines([HEADER.pack(kind, len(data)), data])
+                server.flush()

@@ -1,9 +1,12 @@
-"""The most arithmetic and the most memory traffic that this machine can do, measured."""
+"""The most arithmetic and the most memory traffic that a machine can do, measured."""
+
+import math
 
 import numpy as np
 
 from tilewright.build import build
-from tilewright.runtime.arrays import on_huge_pages
+from tilewright.rpc import Session
+from tilewright.runtime.arrays import Array, on_huge_pages
 from tilewright.script import from_source
 from tilewright.target import host
 
@@ -23,8 +26,12 @@ def main(x: T.Buffer(({threads}, {rows}, {width})), y: T.Buffer(({threads}, {wid
 """
 
 
-def _seconds(threads: int, rows: int, steps: int, update: str) -> float:
-    lanes = host().vector_bytes // 4
+def _vector_bytes(device: Session | None) -> int:
+    return (device.target if device else host()).vector_bytes
+
+
+def _seconds(threads: int, rows: int, steps: int, update: str, device: Session | None) -> float:
+    lanes = _vector_bytes(device) // 4
     cell = f"i * {lanes} + v"
     update = update.format(y=f"y[t, {cell}]", cell=cell)
     text = _LOOP.format(
@@ -36,26 +43,27 @@ def _seconds(threads: int, rows: int, steps: int, update: str) -> float:
         lanes=lanes,
         update=update,
     )
-    x = (
-        on_huge_pages(threads * rows * CHAINS * lanes * 4)
-        .view(np.float32)
-        .reshape(threads, rows, -1)
-    )
-    x[...] = 0.5
-    timer = build(from_source(text), threads=threads).time_evaluator(
-        number=1, repeat=25, min_repeat_ms=4
-    )
-    return timer(x, np.ones_like(x[:, 0])).min
+    built = build(from_source(text), device.target if device else None, threads)
+    shapes = (threads, rows, CHAINS * lanes), (threads, CHAINS * lanes)
+    module = device.load_module(built, threads) if device else built
+    timer = module.time_evaluator(number=1, repeat=25, min_repeat_ms=4)
+    return timer(*map(device.zeros if device else _zeros, shapes)).min
 
 
-def peak_flops(threads: int) -> float:
+def _zeros(shape: tuple[int, ...]) -> Array:
+    array = on_huge_pages(math.prod(shape) * 4).view(np.float32).reshape(shape)
+    array.fill(0)  # pages that were never written are all one page
+    return array
+
+
+def peak_flops(threads: int, device: Session | None = None) -> float:
     """Float32 operations in a second, on multiply-adds that never leave the registers."""
-    flops = 2 * threads * STEPS * CHAINS * host().vector_bytes // 4
-    return flops / _seconds(threads, 1, STEPS, "{y} * 0.5 + 1.0")
+    flops = 2 * threads * STEPS * CHAINS * _vector_bytes(device) // 4
+    return flops / _seconds(threads, 1, STEPS, "{y} * 0.5 + 1.0", device)
 
 
-def read_bandwidth(threads: int, working_set: int) -> float:
+def read_bandwidth(threads: int, working_set: int, device: Session | None = None) -> float:
     """Bytes read in a second, from whichever level of memory holds `working_set` bytes."""
-    row = CHAINS * host().vector_bytes
+    row = CHAINS * _vector_bytes(device)
     rows = min(max(working_set, MIN_BYTES), MAX_BYTES) // (threads * row)
-    return threads * rows * row / _seconds(threads, rows, rows, "{y} + x[t, k, {cell}]")
+    return threads * rows * row / _seconds(threads, rows, rows, "{y} + x[t, k, {cell}]", device)

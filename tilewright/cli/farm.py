@@ -1,0 +1,112 @@
+"""The commands that run a farm of devices, and look at it."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tilewright as tw
+from tilewright.cli.arguments import parse_size
+from tilewright.cli.commands import Json, app
+from tilewright.errors import ArgumentError
+
+Tracker = Annotated[
+    str | None,
+    typer.Option(help="HOST:PORT. By default TILEWRIGHT_TRACKER, or else localhost:9190."),
+]
+
+
+@app.command()
+def tracker(
+    host: Annotated[
+        str, typer.Option(help="0.0.0.0 lets other machines in, by TLS.")
+    ] = "localhost",
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 9190,
+    max_lease: Annotated[
+        float, typer.Option(help="The seconds for which a client may hold a device.")
+    ] = 3600,
+    heartbeat: Annotated[
+        float, typer.Option(help="Seconds between heartbeats. Five missed end a connection.")
+    ] = 2,
+) -> None:
+    """Lease devices to clients."""
+    from tilewright.cli.daemons import run_tracker
+    from tilewright.rpc.addresses import Address
+
+    run_tracker(Address(host, port), max_lease, heartbeat)
+
+
+@app.command()
+def serve(
+    key: Annotated[
+        str | None, typer.Option(help="What clients ask for. By default, the host's name.")
+    ] = None,
+    tracker: Tracker = None,
+    listen: Annotated[
+        str | None, typer.Option(help="HOST:PORT to listen on, in place of dialling a tracker.")
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="How lists show this device. By default, the host's name.")
+    ] = None,
+    max_seconds: Annotated[float | None, typer.Option(help="Of one job: 1800 by default.")] = None,
+    max_memory: Annotated[
+        str | None, typer.Option(help="Of the worker, as in 2G: by default 3/4 of the machine's.")
+    ] = None,
+    max_upload: Annotated[
+        str | None, typer.Option(help="Of the arrays of one job: 16G by default.")
+    ] = None,
+    cache_size: Annotated[
+        str | None, typer.Option(help="Of the uploads kept for later jobs: 2G by default.")
+    ] = None,
+    cache_dir: Annotated[
+        Path | None, typer.Option(help="Where uploads are kept: by default, the temporary folder.")
+    ] = None,
+) -> None:
+    """Offer this machine as a device. Whoever holds the token can run native code on it."""
+    import socket
+
+    from tilewright.cli.daemons import run_server
+    from tilewright.rpc.addresses import Address, tracker_address
+    from tilewright.rpc.protocol import checked_seconds
+    from tilewright.rpc.server import Limits, local_server
+
+    if listen is not None and tracker is not None:
+        raise ArgumentError("give --tracker or --listen, not both")
+    address = tracker_address(tracker) if listen is None else Address.parse(listen)
+    sizes = {"memory": max_memory, "upload": max_upload, "cache": cache_size}
+    limits: dict[str, Any] = {what: parse_size(x) for what, x in sizes.items() if x is not None}
+    if max_seconds is not None:
+        limits["seconds"] = checked_seconds(max_seconds, "--max-seconds")
+    key, name = (socket.gethostname() if text is None else text for text in (key, name))
+    with local_server(key, name, Limits(**limits), cache_dir) as server:
+        run_server(server, address, listening=listen is not None)
+
+
+@app.command()
+def devices(
+    tracker: Tracker = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Try each step from here to a kernel on each device.")
+    ] = False,
+    key: Annotated[
+        str | None, typer.Option(help="Only the devices and queues of this key.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List a tracker's devices, queues and recent failures."""
+    from tilewright.cli.devices import check_farm, print_status
+
+    if check:
+        check_farm(tracker, key, as_json)
+    else:
+        with tw.rpc.connect_tracker(tracker) as farm:
+            print_status(farm.status(), key, as_json)
+
+
+@app.command()
+def token() -> None:
+    """Print the join token of a tracker on this machine. Keep it as you would a password."""
+    from tilewright.rpc.credentials import join_token, load_token
+
+    sys.stdout.write(join_token(load_token()).reveal() + "\n")

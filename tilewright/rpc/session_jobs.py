@@ -1,0 +1,213 @@
+"""The jobs of a session, which leave arrays and code on the device for the later ones."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+
+from tilewright.errors import RPCError
+from tilewright.rpc.messages import Message, ModelParts, Stored
+from tilewright.rpc.store import Store
+from tilewright.runtime.abi import Signature
+from tilewright.runtime.arrays import Array, numpy_dtype, on_huge_pages
+from tilewright.runtime.benchmark import ModelTimes, time_model
+from tilewright.runtime.function import Function, time_calls
+from tilewright.runtime.loader import Library, check_runnable
+from tilewright.runtime.model import Model
+from tilewright.runtime.module import Module
+from tilewright.target import Target
+
+_Kept = TypeVar("_Kept")
+
+
+class Held(Message, frozen=True):
+    """Something on the device, under a number that the client chose."""
+
+    handle: int
+
+
+class Repeats(Message, frozen=True):
+    number: int
+    repeat: int
+    min_repeat_ms: float
+
+
+class NewArray(Message, frozen=True):
+    array: Held
+    shape: tuple[int, ...]
+    dtype: str
+    contents: Stored | None  # None is zeros
+
+
+class ReadArray(Message, frozen=True):
+    array: Held
+
+
+class LoadLibrary(Message, frozen=True):
+    library: Held
+    code: bytes
+    target: Target
+
+
+class CallFunction(Message, frozen=True):
+    """It gives the times, or else what it wrote to uploaded arguments, by their places."""
+
+    library: Held
+    signature: Signature
+    threads: int
+    arguments: tuple[Held | Stored | bool | int | float, ...]
+    repeats: Repeats | None
+
+
+class LoadModel(Message, frozen=True):
+    model: Held
+    parts: ModelParts
+    threads: int
+
+
+class Profile(Message, frozen=True):
+    pass
+
+
+class Benchmark(Message, frozen=True):
+    seconds: float
+    profile: bool
+
+
+class CallModel(Message, frozen=True):
+    """It gives the outputs, or else the times that `timing` asks for."""
+
+    model: Held
+    function: str
+    inputs: dict[str, Held | Stored]
+    timing: Repeats | Profile | Benchmark | None
+
+
+class ReadState(Message, frozen=True):
+    model: Held
+
+
+class RestoreState(Message, frozen=True):
+    model: Held
+    values: dict[str, Held | Stored]
+
+
+SessionJob: TypeAlias = (
+    NewArray | ReadArray | LoadLibrary | CallFunction | LoadModel | CallModel | ReadState
+    | RestoreState
+)  # fmt: skip
+
+
+class InSession(Message, frozen=True):
+    job: SessionJob
+    dropped: tuple[int, ...]  # the handles that the client no longer has
+
+
+class Contents(Message, frozen=True):
+    shape: tuple[int, ...]
+    dtype: str
+    data: memoryview
+
+    @classmethod
+    def of(cls, array: Array) -> "Contents":
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        return cls(array.shape, array.dtype.name, data)
+
+    def array(self) -> Array:
+        return np.frombuffer(self.data, numpy_dtype(self.dtype)).reshape(self.shape).copy()
+
+
+class SessionReply(Message, frozen=True):
+    arrays: dict[str, Contents] = msgspec.field(default_factory=dict)
+    seconds: tuple[float, ...] = ()
+    benchmark: ModelTimes | None = None
+
+
+class SessionRunner:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._held: dict[int, Array | Library | Model] = {}
+
+    def run(self, request: InSession) -> SessionReply:
+        for handle in request.dropped:
+            self._held.pop(handle, None)
+        match job := request.job:
+            case NewArray():
+                self._held[job.array.handle] = self._new_array(job)
+            case ReadArray():
+                return _arrays({"": self._get(job.array, np.ndarray)})
+            case LoadLibrary():
+                self._held[job.library.handle] = Library(job.code, job.target)
+            case CallFunction():
+                return self._call_function(job)
+            case LoadModel():
+                check_runnable(job.parts.manifest.target)
+                pieces = {key: self._store.read(x) for key, x in job.parts.pieces.items()}
+                self._held[job.model.handle] = Model(
+                    Module(job.parts.manifest, pieces), job.threads
+                )
+            case CallModel():
+                return self._call_model(job)
+            case ReadState():
+                return _arrays(self._get(job.model, Model).state.read())
+            case RestoreState():
+                self._get(job.model, Model).state.restore(self._values(job.values))
+        return SessionReply()
+
+    def _get(self, held: Held, kind: type[_Kept]) -> _Kept:
+        if not isinstance(found := self._held.get(held.handle), kind):
+            raise RPCError("a crash or a timeout emptied the session: load code and arrays again")
+        return found
+
+    def _value(self, given: Held | Stored | float) -> Any:
+        if isinstance(given, Held):
+            return self._get(given, np.ndarray)
+        return self._store.read(given) if isinstance(given, Stored) else given
+
+    def _values(self, given: Mapping[str, Held | Stored]) -> dict[str, Array]:
+        return {name: self._value(each) for name, each in given.items()}
+
+    def _new_array(self, job: NewArray) -> Array:
+        if job.contents:
+            return self._store.read(job.contents)
+        dtype = numpy_dtype(job.dtype)
+        room = on_huge_pages(math.prod(job.shape) * dtype.itemsize)
+        room.fill(0)
+        return room.view(dtype).reshape(job.shape)
+
+    def _call_function(self, job: CallFunction) -> SessionReply:
+        arguments = list(map(self._value, job.arguments))
+        call = Function(self._get(job.library, Library), job.signature, job.threads).bind(
+            *arguments
+        )
+        if job.repeats:
+            return _timed(call, job.repeats)
+        call()
+        return _arrays({
+            str(place): arguments[place]
+            for place, parameter in enumerate(job.signature.parameters)
+            if parameter.written and isinstance(job.arguments[place], Stored)
+        })  # fmt: skip
+
+    def _call_model(self, job: CallModel) -> SessionReply:
+        model, inputs = self._get(job.model, Model)[job.function], self._values(job.inputs)
+        match timing := job.timing:
+            case Repeats():
+                return _timed(lambda: model.run(inputs), timing)
+            case Profile():
+                return SessionReply(seconds=tuple(model.profile(inputs)))
+            case Benchmark():
+                times = time_model(model, inputs, timing.seconds, timing.profile)
+                return SessionReply(benchmark=times)
+        return _arrays(model.run(inputs))
+
+
+def _arrays(arrays: Mapping[str, Array]) -> SessionReply:
+    return SessionReply({name: Contents.of(array) for name, array in arrays.items()})
+
+
+def _timed(call: Callable[[], object], repeats: Repeats) -> SessionReply:
+    timing = time_calls(call, repeats.number, repeats.repeat, repeats.min_repeat_ms)
+    return SessionReply(seconds=timing.results)

@@ -1,0 +1,82 @@
+"""A link over a socket, with heartbeats."""
+
+import asyncio
+import struct
+from contextlib import suppress
+
+from tornado.iostream import IOStream, StreamBufferFullError
+
+from tilewright.rpc.link import Link
+from tilewright.rpc.messages import Message
+from tilewright.rpc.protocol import (
+    MAX_GREETING_BYTES,
+    MAX_MESSAGE_BYTES,
+    Heartbeat,
+    LinkError,
+    decode,
+    encode,
+)
+
+LENGTH = struct.Struct(">I")
+MISSED_HEARTBEATS = 5
+MAX_BACKLOG_BYTES = 256 << 20  # written to a peer, and not yet taken
+FRAMES_PER_TURN = 32  # after which a busy link lets the others run
+
+
+class SocketLink(Link):
+    """Each message goes after its length, which is checked before any of it is kept."""
+
+    def __init__(self, stream: IOStream, peer: str) -> None:
+        super().__init__(peer)
+        self._stream, self._limit = stream, MAX_GREETING_BYTES
+        self._frames = self._silent_beats = 0
+        self._pulse: asyncio.TimerHandle | None = None
+        stream.set_nodelay(True)
+        stream.max_write_buffer_size = MAX_BACKLOG_BYTES
+
+    def trust(self, heartbeat: float) -> None:
+        """The peer has authenticated: take messages of full size, and watch that it lives."""
+        self._limit = MAX_MESSAGE_BYTES
+        self._beat(heartbeat)
+
+    def _beat(self, interval: float) -> None:
+        # Beats are counted, not seconds, so an end that was itself suspended blames nobody.
+        self._silent_beats += 1
+        if self._silent_beats > MISSED_HEARTBEATS:
+            self.close(LinkError("silent", f"no heartbeat for {MISSED_HEARTBEATS * interval:g} s"))
+        elif self.error is None:
+            self._pulse = asyncio.get_running_loop().call_later(interval, self._beat, interval)
+            self.send(Heartbeat())
+
+    def send(self, message: Message) -> None:
+        data = encode(message)
+        try:
+            with suppress(OSError):
+                self._stream.write(LENGTH.pack(len(data)) + data)
+        except StreamBufferFullError:
+            self.close(LinkError("backlog", "the other end does not read what it is sent"))
+
+    async def read(self) -> Message:
+        """The next message, whatever it is."""
+        try:
+            (size,) = LENGTH.unpack(await self._stream.read_bytes(LENGTH.size))
+            if size > self._limit:
+                raise LinkError(
+                    "oversized", f"a message of {size} bytes is over the limit of {self._limit}"
+                )
+            return decode(await self._stream.read_bytes(size))
+        except OSError as error:
+            raise LinkError("connection", "the connection was lost") from error
+
+    async def _next(self) -> Message:
+        self._frames += 1
+        if self._frames % FRAMES_PER_TURN == 0:
+            await asyncio.sleep(0)
+        message = await self.read()
+        self._silent_beats = 0
+        return message
+
+    def _hang_up(self) -> None:
+        if self._pulse:
+            self._pulse.cancel()
+        self._stream.close()
