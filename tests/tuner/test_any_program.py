@@ -10,6 +10,7 @@ from tests.helpers import assert_same_arrays, outputs_of, random_arguments
 from tests.schedule.programs import random_program
 from tests.tuner.kernels import task_of
 from tests.tuner.loose import loose_program
+from tilewright.script import from_source
 from tilewright.tuner.candidates import derive
 
 
@@ -26,3 +27,92 @@ def check(make, seed):
 def test_random_programs(make, first):
     for seed in range(first, first + 30):
         check(make, seed)
+
+
+SHAPES = {
+    "a stencil of windows": (
+        """
+def main(P: T.Buffer((40, 70)), R: T.Buffer((36, 66))):
+    X = T.alloc_buffer((38, 68))
+    a = T.alloc_buffer((1,))
+    b = T.alloc_buffer((1,))
+    for i, j in T.grid(38, 68):
+        X[i, j] = P[i + 2, j + 1] - P[i, j + 1] + P[i + 1, j]
+    for i, j in T.grid(36, 66):
+        a[0] = T.float32(0)
+        b[0] = T.float32(0)
+        for u, v in T.grid(3, 3):
+            a[0] += X[i + u, j + v]
+            b[0] = T.max(b[0], X[i + u, j + v])
+        R[i, j] = a[0] * b[0]
+""",
+        "R.height",
+    ),
+    "steps in time": (
+        """
+def main(A: T.Buffer((6, 20, 40)), B: T.Buffer((6, 20, 40))):
+    for t in range(3):
+        for i, j, k in T.grid(4, 18, 40):
+            B[i + 1, j + 1, k] = A[i, j + 1, k] + A[i + 2, j, k] - A[i + 1, j + 2, k]
+        for i, j, k in T.grid(4, 18, 40):
+            A[i + 1, j + 1, k] = B[i + 1, j + 1, k] * 0.25
+""",
+        "B.step",
+    ),
+    "points against themselves": (
+        """
+def main(P: T.Buffer((70, 2)), F: T.Buffer((70,)), G: T.Buffer((70,))):
+    for i in range(70):
+        F[i] = T.float32(0)
+        G[i] = T.float32(0)
+        for j in range(70):
+            near = T.exp((P[i, 0] - P[j, 0]) * (P[j, 1] - P[i, 1]))
+            F[i] += near * P[j, 0]
+            G[i] += near * P[j, 1]
+""",
+        "together",
+    ),
+    "a total": (
+        """
+def main(A: T.Buffer((701, 1001), "int32"), S: T.Buffer((1,), "int32")):
+    S[0] = 0
+    for i, j in T.grid(701, 1001):
+        S[0] += A[i, j] * A[i, j]
+""",
+        "S.depth_parts",
+    ),
+    "long columns": (
+        """
+def main(A: T.Buffer((500, 600), "int32"), B: T.Buffer((500, 600), "int32")):
+    top = T.alloc_buffer((1,), "int32")
+    for j in range(600):
+        top[0] = -99
+        for i in range(500):
+            top[0] = T.max(top[0], A[i, j])
+        for i in range(500):
+            B[i, j] = A[i, j] - top[0]
+""",
+        "top.sweep",
+    ),
+    "a scan": (
+        """
+def main(A: T.Buffer((30, 200), "int32"), B: T.Buffer((30, 200), "int32")):
+    for j in range(200):
+        for i in range(1, 30):
+            B[i, j] = B[i - 1, j] + A[i, j]
+""",
+        "B.piece",
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "choice"), SHAPES.values(), ids=SHAPES)
+def test_each_shape_of_loops_is_vectorized_and_has_its_choices(source, choice):
+    func = from_source("@T.prim_func" + source)
+    kernel, arguments = task_of(func, threads=2).default, random_arguments(func)
+    expected = outputs_of(tw.build(func), arguments)
+    assert choice in derive(kernel, {}).choices
+    for seed in (None, 0, 1, 2):
+        sch = kernel.replay(derive(kernel, {}, seed).trace)
+        assert "T.vectorized" in sch.func.script()
+        assert_same_arrays(outputs_of(tw.build(sch.mod), arguments), expected, 1e-4)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tilewright.schedule import Schedule
 from tilewright.tir import Var
-from tilewright.tuner.nest import Loop, Nest, cut, handles
+from tilewright.tuner.nest import Loop, Nest, choose, cut, handles, unevenness
 from tilewright.tuner.stages import Stage
 
 PIECE_VECTORS = 128  # of a long row, for one step of a parallel loop
@@ -61,9 +61,10 @@ def tile_map(
     if vector:
         spatial.remove(vector)
         if vector.axes <= separable and (stage.selectors or not in_task):
-            pieces, vector = cut(
-                sch, vector, stage.lanes * (1 if stage.selectors else PIECE_VECTORS)
-            )
+            vectors = 1 if stage.selectors else PIECE_VECTORS
+            if reducing and not stage.selectors:
+                vectors = choose(sch, _sweep_costs(stage, spatial, vector), stage.knob("piece"))
+            pieces, vector = cut(sch, vector, stage.lanes * vectors)
             spatial += [pieces] if pieces else []
 
     linked = {
@@ -84,6 +85,17 @@ def tile_map(
     elif worth_unrolling and not (reducing or selecting) and _is_small(stage, loops):
         nest.unrolled += handles(*spatial)
     return nest
+
+
+def _sweep_costs(stage: Stage, others: Sequence[Loop], vector: Loop) -> dict[int, float]:
+    """By the vectors in a piece: long pieces stream well, but must go round the threads."""
+    whole, threads = -(-vector.extent // stage.lanes), stage.context.threads
+    tasks = math.prod(loop.extent for loop in others)
+    sizes = {min(-(-whole // (parts * threads)), PIECE_VECTORS) for parts in (1, 2, 4)}
+    return {
+        size: unevenness(tasks * -(-whole // size), threads) * (1 + 4 / size)
+        for size in sorted({*sizes, min(whole, PIECE_VECTORS)})
+    }
 
 
 def _transposing(stage: Stage, loops: Sequence[Loop], vector: Loop) -> Loop | None:

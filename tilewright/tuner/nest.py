@@ -29,6 +29,7 @@ class Nest:
 
     parallel: list[LoopRV] = field(default_factory=list)
     for_producers: LoopRV | None = None
+    for_windows: LoopRV | None = None  # for producers whose neighbouring cells are read too
     for_consumers: LoopRV | None = None
     over_rows: LoopRV | None = None  # a loop of which each step takes whole rows
     unrolled: list[LoopRV] = field(default_factory=list)
@@ -75,6 +76,11 @@ def present(*loops: Loop | None) -> list[Loop]:
 
 def handles(*loops: Loop | None) -> list[LoopRV]:
     return [loop.handle for loop in present(*loops)]
+
+
+def unevenness(tasks: int, threads: int) -> float:
+    """The busiest thread's work over an even share. Cores differ, so a part of a task is added."""
+    return (-(-tasks // threads) + 0.25) * threads / tasks
 
 
 def choose(sch: Schedule, costs: Mapping[Any, float], name: str) -> Any:

@@ -13,6 +13,7 @@ from tilewright.tuner.maps import tile_map
 from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, choose, handles, loops_of, own_loops
 from tilewright.tuner.reductions import ReductionTiler, adjacent_only_in_depth, shared_operand
 from tilewright.tuner.stages import Context, Stage, separable_axes, stages_of
+from tilewright.tuner.strips import halo, is_window, suits_strips, tile_strips
 
 SHALLOW = 160
 
@@ -29,19 +30,26 @@ class _Placer:
         self.sch, self.stages = sch, stages
         self.waiting = [stage for stage in stages if stage.is_free and stage.own_loops]
         self.blocks: dict[str, BlockRV] = {}
+        self.for_windows: LoopRV | None = None  # of the latest nest at the top
 
     def place_all(self) -> None:
         while self.waiting:
-            reductions = [stage for stage in self.waiting if stage.reduced]
-            reductions = [stage for stage in reductions if stage.is_product] or reductions
-            heaviest = max((stage.cycles for stage in reductions), default=0)
-            anchor = next((s for s in reductions if s.cycles >= heaviest / 8), self.waiting[-1])
-            waiting, blocks = list(self.waiting), dict(self.blocks)
+            anchor, waiting, blocks = self._anchor(), list(self.waiting), dict(self.blocks)
             with self.sch.attempt():
                 self._place(anchor, None)
                 continue
             self.waiting, self.blocks = [x for x in waiting if x is not anchor], blocks
             self._mark_as_it_stands(anchor)
+
+    def _anchor(self) -> Stage:
+        """The first heavy reduction. Windows that feed one result may follow that instead."""
+        reductions, last = [stage for stage in self.waiting if stage.reduced], self.waiting[-1]
+        windows = len(reductions) > 1 and all(map(is_window, reductions))
+        if windows and choose(self.sch, {True: 1, False: 1.15}, last.knob("leads")):
+            return last if sum(bool(last.reads(x)) for x in reductions) > 1 else reductions[-1]
+        reductions = [stage for stage in reductions if stage.is_product] or reductions
+        heaviest = max((stage.cycles for stage in reductions), default=0)
+        return next((stage for stage in reductions if stage.cycles >= heaviest / 8), last)
 
     def _mark_as_it_stands(self, stage: Stage) -> None:
         """For loops that cannot be reordered: vectors inside and threads outside, if legal."""
@@ -74,12 +82,18 @@ class _Placer:
         self.waiting.remove(stage)
         self._align_rows(stage)
         nest = self._tile(stage, inside)
+        if not inside:
+            self.for_windows = nest.for_windows
+            if nest.for_consumers and not self._draws_in_consumers(stage):
+                nest.for_consumers = None
         for consumer in self.stages:
             loop = nest.for_consumers or inside
             if loop and consumer in self.waiting and consumer.reads(stage):
                 self._join(sch.reverse_compute_at, consumer, loop)
         for producer in reversed(self._producers(stage)):
             loop = nest.for_producers or inside
+            if self.for_windows and any(halo(stage, axis) for axis in stage.spatial):
+                loop = self.for_windows
             reused = inside and producer.count(producer.spatial) * 4 < stage.count(stage.spatial)
             if loop and producer in self.waiting and not reused:
                 self._join_producer(producer, loop)
@@ -92,6 +106,14 @@ class _Placer:
             sch.decompose_reduction(block, nest.first_reduction)
         work = before - sum(other.cycles for other in self.waiting)
         self._share_out(nest, stage, work)
+
+    def _draws_in_consumers(self, stage: Stage) -> bool:
+        """A consumer that is far larger than a summary may be better off with loops of its own."""
+        readers = (other for other in self.waiting if other.reads(stage))
+        spreads = any(x.count(x.spatial) > 16 * stage.count(stage.spatial) for x in readers)
+        if not spreads or stage.cycles < PARALLEL_CYCLES:
+            return True
+        return bool(choose(self.sch, {True: 1, False: 1.15}, stage.knob("fuse")))
 
     def _share_out(self, nest: Nest, stage: Stage, work: float) -> None:
         sch, tasks = self.sch, None
@@ -145,7 +167,12 @@ class _Placer:
             return grouping
         axes = {axis for loop in loops for axis in loop.axes}
         reduces = stage.last_axis in axes and axes.intersection(stage.reduced)
-        if not reduces or stage.ordered or adjacent_only_in_depth(sch, stage):
+        if not inside and separable.issuperset(stage.spatial):
+            upstream = self._chain(stage)[:-1]
+            if suits_strips(stage, loops, upstream):
+                return tile_strips(sch, stage, loops, upstream)
+        plain = not reduces or stage.ordered or adjacent_only_in_depth(sch, stage)
+        if plain or (not inside and self._sweeps(stage)):
             # After a deep reduction, a trip through the stack costs nothing, and saves code.
             depth = max((x.count(x.reduced) for x in self.stages if stage.reads(x)), default=0)
             in_task = inside is not None
@@ -160,6 +187,14 @@ class _Placer:
         if not inside and nest.over_rows and (places := self._streamed(stage)):
             nest.prefetches.append((nest.over_rows, places))
         return nest
+
+    def _sweeps(self, stage: Stage) -> bool:
+        """Whether to sum long rows in memory and so read in order, or strips in registers."""
+        assert stage.last_axis is not None
+        wide = stage.extents[stage.last_axis] > 8 * stage.lanes
+        if not wide or stage.is_product or is_window(stage) or stage.cycles < PARALLEL_CYCLES:
+            return False
+        return bool(choose(self.sch, {False: 1, True: 1.05}, stage.knob("sweep")))
 
     def _streamed(self, stage: Stage) -> list[int]:
         """The arrays whose next rows to fetch during the arithmetic, rather than after it."""

@@ -4,12 +4,14 @@ from contextlib import suppress
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule
+from tilewright.tir import Load, dtypes
 from tilewright.tuner.nest import PARALLEL_CYCLES, choose, loops_of
 from tilewright.tuner.packing import COPY_SCOPE, weight_index
 from tilewright.tuner.reductions import shared_operand
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 MIN_ROWS_TO_COPY = 4  # a copy of an operand pays only if this many rows read it
+MIN_REUSE_TO_TRANSPOSE = 16
 MIN_SHARED_DEPTH = 512
 CHAINS = 4  # independent sums that hide the latency of one
 
@@ -17,8 +19,9 @@ CHAINS = 4  # independent sums that hide the latency of one
 def prepare_reductions(sch: Schedule, context: Context) -> None:
     """Copy an operand, cache the result, or keep a partial result for each thread or lane."""
     stages = _reductions(sch, context)
-    if sum(_share_depth(sch, stage) for stage in stages):
-        stages = _reductions(sch, context)
+    for step in (_transpose_operand, _share_depth):
+        if sum(step(sch, stage) for stage in stages):
+            stages = _reductions(sch, context)
     for stage in stages:
         with suppress(ScheduleError):  # it is a reduction in name only, and keeps its loops
             if not _make_columns_adjacent(sch, stage):
@@ -31,6 +34,28 @@ def prepare_reductions(sch: Schedule, context: Context) -> None:
 
 def _reductions(sch: Schedule, context: Context) -> list[Stage]:
     return [x for x in stages_of(sch.func, context) if x.reduced and x.is_free and not x.ordered]
+
+
+def _transpose_operand(sch: Schedule, stage: Stage) -> bool:
+    """Copy an array that is read in several ways and often, if vectors would have to gather it."""
+    if (axis := stage.last_axis) is None or stage.extents[axis] < stage.lanes:
+        return False
+    steps = stage.count(list(stage.extents))
+    for load in stage.strided_along(axis):
+        places = [place for place, index in enumerate(load.indices) if axis in index.vars]
+        ways = sum(other.buffer is load.buffer for other in stage.loads)
+        reuse = steps * dtypes.itemsize(load.dtype) / stage.context.bytes_of(load.buffer)
+        if len(places) == 1 and ways > 1 and reuse >= MIN_REUSE_TO_TRANSPOSE:
+            with sch.attempt():
+                _copy(sch, stage, load, "global", moving_last=places[0])
+                return True
+    return False
+
+
+def _copy(sch: Schedule, stage: Stage, load: Load, scope: str, moving_last: int | None) -> None:
+    copy = sch.cache_read(sch.get_block(stage.name), stage.read_index(load), scope)
+    if (at := moving_last) is not None:
+        sch.transform_layout(copy, ("write", 0), lambda *i: [*i[:at], *i[at + 1 :], i[at]])
 
 
 def _share_depth(sch: Schedule, stage: Stage) -> bool:
@@ -83,12 +108,8 @@ def _make_columns_adjacent(sch: Schedule, stage: Stage) -> bool:
             sch, {True: 1 if scattered and far_apart else 1.1, False: 1.05}, stage.knob("copy")
         )
     ):
-        copy = sch.cache_read(sch.get_block(stage.name), stage.read_index(shared), COPY_SCOPE)
-        if strided:
-            place = next(i for i, index in enumerate(shared.indices) if axis in index.vars)
-            sch.transform_layout(
-                copy, ("write", 0), lambda *i: [*i[:place], *i[place + 1 :], i[place]]
-            )
+        place = next(i for i, index in enumerate(shared.indices) if axis in index.vars)
+        _copy(sch, stage, shared, COPY_SCOPE, moving_last=place if strided else None)
     return True
 
 

@@ -21,6 +21,7 @@ from tilewright.tuner.packing import COPY_SCOPE, pack, weight_index
 from tilewright.tuner.stages import Stage
 
 MAX_UNROLLED_UPDATES = 100
+MAX_TINY_UPDATES = 36  # a whole reduction this short is unrolled
 MAX_TAPS = 11
 BUSY_STEP = 32  # with this many updates, a loop's own instructions cost nothing
 
@@ -77,6 +78,8 @@ class ReductionTiler:
         stride: int | None = 0
         if broadcast and broadcast[0].buffer in self.sch.func.buffers:  # others get padded rows
             stride = stage.stride(broadcast[0], next(iter(row_axes & broadcast[0].vars)))
+        wide = {x for x in stage.loads if stage.last_axis in x.vars}
+        by_columns = wide.intersection([self.shared]) if self.rows else wide
         return Product(
             rows=[loop.extent for loop in self.rows],
             vectors=-(-self.columns.extent // stage.lanes),
@@ -86,11 +89,9 @@ class ReductionTiler:
             loads=[(bool(x.vars & row_axes), stage.last_axis in x.vars) for x in stage.loads],
             taps=self.sliding.extent if self.sliding else 1,
             row_stride=stride and stride * size,
-            rows_bytes=sum(
-                self.stage.bytes_read(load) for load in stage.loads if load is not self.shared
-            ),
+            rows_bytes=sum(stage.bytes_read(x) for x in stage.loads if x not in by_columns),
             result_bytes=_steps([*self.batch, *self.rows, self.columns]) * size,
-            columns_bytes=0 if self.shared is None else self.stage.bytes_read(self.shared),
+            columns_bytes=sum(map(stage.bytes_read, by_columns)),
         )
 
     def _choose(self, what: str, costs: Mapping[Any, float]) -> Any:
@@ -232,6 +233,11 @@ class ReductionTiler:
     def _unroll_depth(self, depth: list[Loop], accumulators: int) -> tuple[list[Loop], list[Loop]]:
         """The reduction's loops that stay, and those that are unrolled."""
         *outer, last = depth
+        tiny = all(x.static for x in depth) and _steps(depth) * accumulators <= MAX_TINY_UPDATES
+        if outer and tiny:
+            return (
+                ([], depth) if self._choose("unroll_all", {True: 1, False: 1.05}) else (depth, [])
+            )
         if not last.static or len(self.stage.loads) == 1:
             return depth, []
         if last.extent * accumulators <= MAX_UNROLLED_UPDATES:

@@ -39,6 +39,9 @@ from tilewright.tir.visit import (
 
 TRANSPOSE_CYCLES = 5  # for each vector
 TYPICAL_SIZE = 128  # for a symbolic size of which nothing is known
+FUSED_OPERATIONS = (
+    6  # of a product's step, with its casts: they make one instruction, or are shared
+)
 CALL_OPERATIONS = 14  # what an `exp` or `erf` costs, counted in additions
 
 
@@ -174,7 +177,8 @@ class Stage:
     def cycles(self) -> float:
         """Roughly how long one core takes over the whole stage, with everything in its caches."""
         steps: float = math.prod(self.extents.values())
-        each = 0.5 if self.reduced and len(self.loads) > 1 else 0.5 + self.operations / 3
+        fused = FUSED_OPERATIONS if self.reduced and len(self.loads) > 1 else 0
+        each = 0.5 + max(self.operations - fused, 0) / 3
         if self.last_axis is None or (self.reduced and len(self.loads) == 1):
             return steps / self.lanes * each
         width = self.extents[self.last_axis]
