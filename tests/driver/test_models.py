@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests.driver.networks import assert_runs_like_the_reference, cnn, resized, transformer
+from tests.graph.models import Net
 from tests.graph.random_graphs import RandomNet
 from tilewright.script import tir as T
 
@@ -69,3 +70,12 @@ def test_a_register_tile_serves_any_number_of_rows():
         built(a, b, c[:rows])
         np.testing.assert_allclose(c[:rows], a @ b, rtol=1e-5)
         assert (c[rows:] == -1).all()
+
+
+def test_a_constant_may_be_reshaped_to_symbolic_sizes():
+    net = Net()
+    x = net.input((20, 30), ["rows", "columns"])
+    model = net.model(net.MatMul(net.Transpose(x), net.Reshape(net.random(600), net.Shape(x))))
+    compiled = tw.compile(model)
+    for shape in ((20, 30), (200, 3)):
+        assert_runs_like_the_reference(compiled, model, {x: net.random(*shape)})

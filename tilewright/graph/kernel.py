@@ -90,6 +90,8 @@ def _variant(
         if (number := scalar(value)) is not None and not in_memory:
             return stage("scalar", value.shape, lambda *_: Const(number, value.dtype))
         key = (value if value in stored else unreshaped(value), value.shape)
+        if key[0].is_constant and static(value.shape) is None:  # packing needs a fixed shape
+            return movement.reshape(operand(key[0], reader), shape=value.shape)
         if key not in parameters:
             role = "w" if value.is_constant else "x"
             parameters[key] = te.placeholder(value.shape, value.dtype, role)

@@ -28,7 +28,7 @@ def fitted(x: Value, what: str, *shape: ExprLike) -> Value:
         raise ModelError(f"{what} has the shape {describe(x.shape)}, not {describe(wanted)}")
     for pair in zip(x.shape, wanted, strict=True):
         agree(*pair, f"{what} does not fit")
-    return reshaped(x, wanted)
+    return x
 
 
 def part(x: Value, axis: int, start: ExprLike, count: ExprLike) -> Value:
@@ -97,7 +97,7 @@ class _Layer:
     def products(self, w: Value) -> Value:
         """What the input adds to the gates, with a row for each step of each item."""
         w = fitted(self.widened(w), "W", self.directions, self.columns, self.depth)
-        columns = transposed(reshaped(w, (cell_count(w.shape[:2]), self.depth)), (1, 0))
+        columns = transposed(reshaped(w, (cell_count(w.shape[:2]), w.shape[2])), (1, 0))
         return apply(product.matmul, self.x, columns)
 
     def weights(self, r: Value) -> Value:
@@ -244,7 +244,7 @@ def quantized_lstm(
 
     w = transposed(fitted(w, "W", directions, layer.depth, columns), (1, 0, 2))
     codes, scale, zero = dynamic_quantize(x)
-    sums = integer_product(codes, zero, reshaped(w, (layer.depth, total)), by_column(w_zero, total))
+    sums = integer_product(codes, zero, reshaped(w, (w.shape[0], total)), by_column(w_zero, total))
     products = scaled(sums, scale, by_column(w_scale, total))
 
     r, r_zero = (

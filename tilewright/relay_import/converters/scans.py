@@ -8,7 +8,7 @@ from tilewright.ops.cumulative import cumulative
 from tilewright.ops.determinant import determinant
 from tilewright.ops.sizes import cell_count
 from tilewright.ops.sorting import top_places
-from tilewright.relay_import.operands import axis_in, integers_of, sizes_of
+from tilewright.relay_import.operands import axis_in, extents_of, integers_of
 from tilewright.relay_import.registry import converts
 from tilewright.tir.expr import Const, Expr
 
@@ -50,7 +50,7 @@ def top_k(x: Value, *, k: int, axis: int = -1) -> list[Value]:
 def top_k_10(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value]:
-    (count,) = sizes_of(k, "k")
+    (count,) = extents_of(k, "k")
     return _top(x, count, axis, largest)
 
 

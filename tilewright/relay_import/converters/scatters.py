@@ -8,7 +8,7 @@ from tilewright.graph.layout import reshaped
 from tilewright.ops import elementwise, movement, scatter
 from tilewright.ops.sizes import agree, cell_count, describe, expect, simplify
 from tilewright.relay_import.arithmetic import add, converted, divide, subtract
-from tilewright.relay_import.operands import axis_in, sizes_of
+from tilewright.relay_import.operands import axis_in, extents_of
 from tilewright.relay_import.registry import converts
 from tilewright.tir import dtypes
 from tilewright.tir.expr import Const
@@ -118,7 +118,7 @@ def max_unpool(
 ) -> Value:
     rank = len(kernel_shape)
     if output_shape:
-        shape = sizes_of(output_shape, "the output's shape")
+        shape = extents_of(output_shape, "the output's shape")
     else:
         pads = pads or [0] * 2 * rank
         axes = zip(
