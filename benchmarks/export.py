@@ -74,6 +74,41 @@ def distilgpt2(batch):
     return write
 
 
+class WithCache(torch.nn.Module):
+    """A language model whose keys and values come in and go out as tensors."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, past):
+        cache = hf.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        logits = self.model(ids, past_key_values=cache, logits_to_keep=1).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+def distilgpt2_cache(path):
+    """Any number of new tokens after any number of cached ones, and the last one's logits."""
+    model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    config, dim = model.config, torch.export.Dim
+    parts = [f"{layer}.{part}" for layer in range(config.n_layer) for part in ("key", "value")]
+    past = [torch.zeros(1, config.n_head, 5, config.n_embd // config.n_head) for _ in parts]
+    torch.onnx.export(
+        WithCache(model).eval(),
+        (torch.from_numpy(tokens(1, 3)), past),
+        path,
+        input_names=["input_ids", *(f"past.{part}" for part in parts)],
+        output_names=["logits", *(f"present.{part}" for part in parts)],
+        dynamic_shapes=({1: dim.DYNAMIC}, [{2: dim.DYNAMIC}] * len(parts)),
+        opset_version=18,
+        external_data=False,
+        verbose=False,
+    )
+    return {"input_ids": np.array([[464, 2106, 286, 262, 1748, 2540, 618, 257]])}
+
+
 def minilm(batch):
     """The published file, untouched: opset 11, with symbolic batch and length."""
 
@@ -109,6 +144,7 @@ WRITERS = {
     ),
     "regnet_y": seeded_classifier(hf.RegNetConfig(num_labels=1000)),
     "whisper_encoder": whisper_encoder,
+    "distilgpt2_cache": distilgpt2_cache,
 }
 
 if __name__ == "__main__":

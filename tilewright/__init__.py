@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tilewright.build import build
     from tilewright.driver import compile, tune
     from tilewright.driver.stored_ir import stored_ir
+    from tilewright.export import export
     from tilewright.lower import PassContext, lower
     from tilewright.relay_import import register_operator, unregister_operator
     from tilewright.runtime.model import Model, load
@@ -28,6 +29,7 @@ __all__ = [
     "Target",
     "build",
     "compile",
+    "export",
     "load",
     "lower",
     "register_operator",
@@ -44,6 +46,7 @@ _HOMES = {
     "Target": "target",
     "build": "build",
     "compile": "driver",
+    "export": "export",
     "load": "runtime.model",
     "lower": "lower",
     "register_operator": "relay_import",
@@ -80,7 +83,7 @@ class _Package(ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         if name == "tir":
             vars(value)["__getattr__"] = _lent_to_tir
-        # Importing the modules `build` and `lower` must not hide the functions of those names.
+        # Importing a module such as `build` must not hide the function of that name.
         if not (name in _HOMES and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 

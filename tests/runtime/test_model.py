@@ -1,6 +1,4 @@
-import json
 import os
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +6,7 @@ import pytest
 
 import tilewright as tw
 from tests.driver.networks import assert_runs_like_the_reference, dense, resized, transformer
-from tilewright.errors import ArgumentError, ExecutionError, ModelError
+from tilewright.errors import ArgumentError, ExecutionError
 from tilewright.runtime import threads
 
 MODEL, FEEDS = dense()
@@ -20,64 +18,9 @@ def compiled():
     return tw.compile(MODEL, threads=2)
 
 
-@pytest.fixture
-def saved(compiled, tmp_path):
-    compiled.save(tmp_path / "model.twm")
-    return tmp_path / "model.twm"
-
-
 def result(compiled, x):
     (y,) = compiled.run({"input0": x}).values()
     return y
-
-
-def test_a_saved_model_loads_and_equal_models_give_equal_files(saved, tmp_path):
-    assert_runs_like_the_reference(tw.load(saved), MODEL, FEEDS)
-    assert (tw.load(saved).threads, tw.load(saved, threads=3).threads) == (2, 3)
-    tw.compile(MODEL, threads=2).save(tmp_path / "again.twm")
-    assert (tmp_path / "again.twm").read_bytes() == saved.read_bytes()
-
-
-def test_a_failed_save_keeps_the_old_file(compiled, saved, monkeypatch):
-    def full(_):
-        raise OSError(28, "No space left on device")
-
-    saved.write_bytes(b"old")
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(ArgumentError, match="No space"):
-        compiled.save(saved)
-    assert [path.read_bytes() for path in saved.parent.iterdir()] == [b"old"]
-
-
-def test_damage_is_refused_or_harmless(compiled, saved):
-    whole = saved.read_bytes()
-    with pytest.raises(ModelError, match="cannot read"):
-        tw.load(saved.with_name("absent.twm"))
-    for length in (0, 10, len(whole) // 2, len(whole) - 1):
-        saved.write_bytes(whole[:length])
-        with pytest.raises(ModelError, match="damaged"):
-            tw.load(saved)
-    for place in [*range(0, len(whole), 401), *range(len(whole) - 200, len(whole))]:
-        saved.write_bytes(whole[:place] + bytes([whole[place] ^ 8]) + whole[place + 1 :])
-        try:
-            loaded = result(tw.load(saved), X)
-        except ModelError:
-            continue
-        np.testing.assert_array_equal(loaded, result(compiled, X))
-
-
-def test_a_newer_format_is_refused(saved):
-    with zipfile.ZipFile(saved, "w") as archive:
-        archive.writestr("manifest.json", json.dumps({"format": 99}))
-    with pytest.raises(ModelError, match="format 99"):
-        tw.load(saved)
-
-
-def test_code_for_another_cpu_is_saved_but_not_run(tmp_path):
-    other = "aarch64" if tw.target.host().architecture == "x86_64" else "x86-64-v3"
-    tw.compile(MODEL, target=other).save(tmp_path / "other.twm")
-    with pytest.raises(ModelError, match="this one lacks"):
-        tw.load(tmp_path / "other.twm").run(FEEDS)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 from tilewright.build import named_shape
 from tilewright.codegen import NativeCode, emit_module
 from tilewright.driver.host import RunWriter, output_sizes, plan_function
+from tilewright.driver.state import with_globals, with_initializers
 from tilewright.driver.stored_ir import StoredKernel, encode_ir
 from tilewright.driver.weights import Weights
 from tilewright.driver.workload import (
@@ -16,14 +18,19 @@ from tilewright.driver.workload import (
     input_parameters,
     load_workload,
     size_names,
+    typical_context,
+    workload_of,
 )
-from tilewright.graph import MemoryPlan, Step, plan_memory
+from tilewright.errors import ArgumentError, ModelError
+from tilewright.graph import Graph, MemoryPlan, Step, plan_memory
+from tilewright.graph.state import Pairs, checked_pairs, declare_globals, with_state
 from tilewright.lower import lower_func
+from tilewright.relay_import import import_model
 from tilewright.runtime.abi import Parameter
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.call import PLAN, RUN
 from tilewright.runtime.machine import support_object
-from tilewright.runtime.manifest import FORMAT, MAIN, FunctionInfo, Manifest, StepInfo
+from tilewright.runtime.manifest import FORMAT, MAIN, FunctionInfo, GlobalInfo, Manifest, StepInfo
 from tilewright.runtime.model import Model
 from tilewright.runtime.module import Module
 from tilewright.runtime.module_file import add_piece
@@ -36,18 +43,54 @@ from tilewright.tuner.task import Task
 
 
 def compile(
-    model: Source,
-    shapes: Shapes | None = None,
+    model: Source | Mapping[str, Source],
+    shapes: Shapes | Mapping[str, Shapes] | None = None,
     database: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     target: Target | str | None = None,
+    *,
+    state: Pairs | None = None,
+    initial_state: Mapping[str, object] | None = None,
 ) -> Model:
     """Compile an ONNX model, with the schedules that `tune` left in `database`.
 
     A kernel with no record there gets its default schedule. Sizes that `shapes` does not fix stay
     symbolic: the result serves them all.
+
+    Several models, by name, become the functions of one module. `shapes` is then by function too.
+
+    state: for each input that is to be a global, the output that is stored in it.
+    initial_state: arrays that the globals start from.
     """
-    return assemble({MAIN: prepare(model, shapes, database, threads, target)}, threads, True)
+    pairs, cpu, count = checked_pairs(state), resolve(target), thread_count(threads)
+    with Database(database, create=False) as records:
+        graphs = _import_functions(model, shapes, pairs)
+        pieces: dict[str, Array] = {}
+        globals_ = declare_globals(graphs.values(), pairs)
+        globals_ = with_initializers(globals_, graphs.values(), initial_state, pieces)
+        functions = {}
+        for name, graph in graphs.items():
+            context = typical_context(graph, cpu, count)
+            workload = workload_of(with_state(graph, pairs, globals_), context)
+            info = _selected(workload, records).function(pieces, keep_ir=True)
+            functions[name] = with_globals(info, workload.graph)
+    return _model(cpu, threads, functions, globals_, pieces)
+
+
+def _import_functions(model: Any, shapes: Any, pairs: Pairs) -> dict[str, Graph]:
+    if not isinstance(model, Mapping):
+        return {MAIN: import_model(model, shapes, state=pairs)}
+    if not model or not all(isinstance(name, str) for name in model):
+        raise ArgumentError("a module needs at least one function, and a name for each")
+    if unknown := [name for name in shapes or {} if name not in model]:
+        raise ArgumentError(f"shapes go by function here, and {unknown[0]!r} is not one")
+    graphs = {}
+    for name, source in model.items():
+        try:
+            graphs[name] = import_model(source, (shapes or {}).get(name), state=pairs)
+        except (ArgumentError, ModelError) as error:
+            raise type(error)(f"the function {name!r}: {error}") from None
+    return graphs
 
 
 def prepare(
@@ -56,11 +99,16 @@ def prepare(
     database: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     target: Target | str | None = None,
+    state: Pairs | None = None,
 ) -> "Compilation":
     """What `compile` does, with every stage open to view."""
     with Database(database, create=False) as records:
-        workload = load_workload(model, shapes, resolve(target), thread_count(threads))
-        return Compilation(workload, {task: select(task, records) for task in workload.tasks})
+        workload = load_workload(model, shapes, resolve(target), thread_count(threads), state=state)
+        return _selected(workload, records)
+
+
+def _selected(workload: Workload, records: Database) -> "Compilation":
+    return Compilation(workload, {task: select(task, records) for task in workload.tasks})
 
 
 class Compilation:
@@ -91,8 +139,10 @@ class Compilation:
         return NativeCode(emit_module(functions, self._target, [PLAN, RUN]), self._target)
 
     def model(self, threads: int | None = None) -> Model:
-        """A module of this function alone, without its IR."""
-        return assemble({MAIN: self}, threads, keep_ir=False)
+        """A module of this function alone, without its IR. Loads are inputs, and stores outputs."""
+        pieces: dict[str, Array] = {}
+        functions = {MAIN: self.function(pieces, keep_ir=False)}
+        return _model(self._target, threads, functions, {}, pieces)
 
     def function(self, pieces: dict[str, Array], keep_ir: bool) -> FunctionInfo:
         """This function's entry in a manifest. What it names is added to `pieces`."""
@@ -132,10 +182,12 @@ class Compilation:
         return encode_ir(self.workload.graph, kernels)
 
 
-def assemble(functions: Mapping[str, Compilation], threads: int | None, keep_ir: bool) -> Model:
-    """One module, in which equal constants are held once."""
-    pieces: dict[str, Array] = {}
-    infos = {name: each.function(pieces, keep_ir) for name, each in functions.items()}
-    (target,) = {each.workload.context.target for each in functions.values()}
+def _model(
+    target: Target,
+    threads: int | None,
+    functions: dict[str, FunctionInfo],
+    globals_: dict[str, GlobalInfo],
+    pieces: dict[str, Array],
+) -> Model:
     support = add_piece(pieces, "code", support_object(target))
-    return Model(Module(Manifest(FORMAT, target, threads, support, infos), pieces))
+    return Model(Module(Manifest(FORMAT, target, threads, support, functions, globals_), pieces))

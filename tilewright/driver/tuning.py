@@ -77,6 +77,7 @@ def tune(  # type: ignore[misc]
     threads: int | None = None,
     *,
     typical: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
     device: str | None = None,
     cluster: str | Executor | None = None,
     space: Callable[[Schedule], object] | None = None,
@@ -93,6 +94,7 @@ def tune(  # type: ignore[misc]
     Ctrl-C keeps the best so far, and raises a `KeyboardInterrupt` with it as its `result`.
 
     typical: where symbolic sizes are measured: shapes by input, or a function's sizes by name.
+    state: as for `compile`, whose kernels it changes.
     device: the key of a tracker's devices to measure on, in place of this machine.
     cluster: where to build candidates: a Dask scheduler's address, or any `Executor`.
     space: a function that schedules and calls the samplers, in place of our rules.
@@ -106,6 +108,8 @@ def tune(  # type: ignore[misc]
         raise ArgumentError(f"trials must be a positive whole number, not {trials!r}")
     if isinstance(model, PrimFunc | IRModule) and shapes is not None:
         raise ArgumentError("a function takes `typical` instead of `shapes`")
+    if isinstance(model, PrimFunc | IRModule) and state is not None:
+        raise ArgumentError("only a model has state")
     rules, started = _rules(space, rules), time.monotonic()
     with ExitStack() as stack, ExitStack() as building:
         records = stack.enter_context(Database(database, create=True))
@@ -121,7 +125,7 @@ def tune(  # type: ignore[misc]
             task = function_task(model, target, threads, typical)
             task.kernels[0].rules, run.name = rules, task.name
             return tuning.of_function(task)
-        workload = load_workload(model, shapes, target, threads, typical)
+        workload = load_workload(model, shapes, target, threads, typical, state)
         for kernel in (kernel for task in workload.tasks for kernel in task.kernels):
             kernel.rules = rules
         run.name = _name_of(model)

@@ -11,6 +11,7 @@ from onnx import ModelProto
 from tilewright import graph, tir
 from tilewright.build import named_shape
 from tilewright.graph import Graph, Program, Step, Variant
+from tilewright.graph.state import Pairs, checked_pairs, declare_globals, with_state
 from tilewright.relay_import import import_model
 from tilewright.runtime.abi import Parameter
 from tilewright.runtime.arrays import Array, bind_shapes, sample_array
@@ -51,10 +52,16 @@ def load_workload(
     target: Target,
     threads: int,
     typical: Shapes | None = None,
+    state: Pairs | None = None,
 ) -> Workload:
-    optimized = graph.optimize(import_model(model, shapes))
+    imported = import_model(model, shapes, state=(pairs := checked_pairs(state)))
+    context = typical_context(imported, target, threads, typical)
+    return workload_of(with_state(imported, pairs, declare_globals([imported], pairs)), context)
+
+
+def workload_of(unoptimized: Graph, context: Context) -> Workload:
+    optimized = graph.optimize(unoptimized)
     program = graph.partition(optimized)
-    context = Context(target, threads, _typical_sizes(program, typical or {}))
     by_digest: dict[str, Task] = {}
     task_of = {}
     for step in program.steps:
@@ -79,7 +86,7 @@ def _kernel(variant: Variant, model: Context) -> Kernel:
     )
 
 
-def size_names(program: Program) -> dict[Var, str]:
+def size_names(program: Program | Graph) -> dict[Var, str]:
     """A name for each size, even where a file gave unrelated sizes the same one."""
     names = [size.name for size in program.sizes]
     return {
@@ -88,16 +95,19 @@ def size_names(program: Program) -> dict[Var, str]:
     }
 
 
-def input_parameters(program: Program) -> tuple[Parameter, ...]:
+def input_parameters(program: Program | Graph) -> tuple[Parameter, ...]:
     names = size_names(program)
     return tuple(Parameter(x.name, x.dtype, named_shape(x.shape, names)) for x in program.inputs)
 
 
-def _typical_sizes(program: Program, typical: Shapes) -> dict[Var, int]:
-    """The sizes in `typical`. Of the others, a batch is 1."""
-    given = bind_shapes(input_parameters(program), typical)
-    batches = {value.shape[0] for value in program.inputs if len(value.shape) > 1}
-    return {
+def typical_context(
+    imported: Graph, target: Target, threads: int, typical: Shapes | None = None
+) -> Context:
+    """With the sizes in `typical`. Of the others, a batch is 1."""
+    given = bind_shapes(input_parameters(imported), typical or {})
+    batches = {value.shape[0] for value in imported.inputs if len(value.shape) > 1}
+    sizes = {
         size: given.get(name, 1 if size in batches else TYPICAL_SIZE)
-        for size, name in size_names(program).items()
+        for size, name in size_names(imported).items()
     }
+    return Context(target, threads, sizes)

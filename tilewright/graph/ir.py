@@ -110,6 +110,9 @@ class Graph:
     checks: list[Check]
     actions: list[Action] = field(default_factory=list)
     containers: list[Container] = field(default_factory=list)  # as the caller sees the tensors
+    # The inputs that are loaded from the globals of their names, with any initial values.
+    loads: dict[str, Value | None] = field(default_factory=dict)
+    stores: dict[str, str] = field(default_factory=dict)  # the globals that outputs go to
 
     def values(self) -> list[Value]:
         operands = (operand for action in self.actions for operand in action.operands)

@@ -49,7 +49,8 @@ class _Printer(ExprPrinter):
     def graph(self, graph: Graph) -> Iterator[str]:
         for value in graph.inputs:
             if value not in self.values:  # else it is a result of the loop, or in both branches
-                yield self.declared(value, f"input({quote(value.name)})")
+                source = "load" if value.name in graph.loads else "input"
+                yield self.declared(value, f"{source}({quote(value.name)})")
             else:
                 yield f"input({self.values[value]})"
         for container in graph.containers:
@@ -61,7 +62,10 @@ class _Printer(ExprPrinter):
             yield f"check({self.expr(condition)}, {quote(message)})"
         yield from self.nodes(value for _, value in graph.outputs)
         for name, value in graph.outputs:
-            yield f"output({quote(name)}, {self.values[value]})"
+            if name in graph.stores:
+                yield f"store({quote(graph.stores[name])}, {self.values[value]}, {quote(name)})"
+            else:
+                yield f"output({quote(name)}, {self.values[value]})"
 
     def declared(self, value: Value, source: str) -> str:
         name = self.values[value] = self.names.define(value, f"v{len(self.values)}")

@@ -1,6 +1,6 @@
 """From a model to a graph, and the sizes that its inputs leave open."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx
 
@@ -18,7 +18,10 @@ from tilewright.tir.visit import substitute
 
 
 def import_model(
-    model: ModelLike, shapes: Shapes | None = None, oracle: Oracle | None = None
+    model: ModelLike,
+    shapes: Shapes | None = None,
+    oracle: Oracle | None = None,
+    state: Collection[str] = (),
 ) -> Graph:
     """The graph of an ONNX model. Dimensions that `shapes` does not fix stay symbolic.
 
@@ -26,14 +29,17 @@ def import_model(
     size of its own, and those that an operator needs to be equal then become one.
 
     Where the values of inputs decide the loop structure, `oracle` is asked for them.
+    The inputs in `state` become loads, which start from their initializers.
     """
     proto, folder = read_model(model)
     require_support(proto)
     scope = Scope.of_model(proto, folder)
-    inputs, containers = model_inputs(proto.graph, shapes or {})
+    inputs, containers = model_inputs(proto.graph, shapes or {}, state)
     while True:
         graph = _convert(scope, proto.graph, Region(inputs, oracle), containers)
         if not (same := _equal_sizes(graph)):
+            defaults = {x.name: scope.values.get(x.name) for x in inputs if x.name in state}
+            graph.loads = {n: x if isinstance(x, Value) else None for n, x in defaults.items()}
             return graph
         inputs = [
             Value(x.name, tuple(substitute(extent, same) for extent in x.shape), x.dtype)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import TypeAlias
 
@@ -31,9 +31,11 @@ def unwrapped(kind: onnx.TypeProto, what: str) -> tuple[onnx.TypeProto.Tensor, b
     return kind.tensor_type, sequence, optional
 
 
-def model_inputs(graph: onnx.GraphProto, shapes: Shapes) -> tuple[list[Value], list[Container]]:
-    """The graph's inputs. One that has an initializer is a constant, unless `shapes` names it."""
-    constants = {tensor.name for tensor in graph.initializer}.difference(shapes)
+def model_inputs(
+    graph: onnx.GraphProto, shapes: Shapes, state: Collection[str] = ()
+) -> tuple[list[Value], list[Container]]:
+    """The graph's inputs. One with an initializer is a constant, unless it is named here."""
+    constants = {tensor.name for tensor in graph.initializer}.difference(shapes, state)
     declared = {info.name: info for info in graph.input if info.name not in constants}
     if unknown := [name for name in shapes if name not in declared]:
         raise ArgumentError(f"the model has no input {unknown[0]!r}; it has {list(declared)}")

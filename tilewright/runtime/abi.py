@@ -10,6 +10,7 @@ import msgspec
 ALIGNMENT = 64  # of every buffer that we allocate
 
 # The functions of `support.ll`.
+COPY = "tilewright_copy"
 RESET = "tilewright_reset"
 PARALLEL_FOR = "tilewright_parallel_for"
 RESERVE = "tilewright_reserve"

@@ -121,7 +121,7 @@ def on_huge_pages(size: int) -> Array:
     return room[start : start + size]
 
 
-def sample_array(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> Array:
+def sample_array(rng: "np.random.Generator", shape: tuple[int, ...], dtype: str) -> Array:
     """Made-up data: no denormals, and integers that are valid as indices and as masks.
 
     Bytes are taken for quantized numbers, which run through their whole range.

@@ -65,6 +65,11 @@ class GlobalInfo(msgspec.Struct, frozen=True):
     initializer: str | None = None  # without one it starts as zeros
     initial_shape: tuple[int, ...] = ()  # of the initializer, as it lies in memory
 
+    @property
+    def order(self) -> list[int]:
+        """Its axes as they lie in memory."""
+        return sorted(range(len(self.shape)), key=lambda axis: axis != self.axis)
+
 
 class Versioned(msgspec.Struct, frozen=True):
     format: int

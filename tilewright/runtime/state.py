@@ -68,14 +68,15 @@ class State:
                 slot.value = None
 
     def read(self) -> dict[str, Array]:
-        """A copy of each global. One that is zeros of a size that no call has fixed is left out."""
+        """A copy of each global. A blank one has 0 for the extents that vary."""
+        copies = {}
         with self.lock:
-            values = {name: self._value(slot) for name, slot in self._globals.items()}
-            return {
-                name: np.array(_moved(value, 0, self._globals[name].info.axis), order="C")
-                for name, value in values.items()
-                if value is not None
-            }
+            for name, slot in self._globals.items():
+                if (value := self._value(slot)) is None:
+                    copies[name] = _blank(slot.info)
+                else:
+                    copies[name] = np.array(value.transpose(np.argsort(slot.info.order)), order="C")
+        return copies
 
     def restore(self, values: Mapping[str, object]) -> None:
         """Set the globals to copies of `values`, and reset those that it leaves out."""
@@ -86,20 +87,20 @@ class State:
             for name, slot in self._globals.items():
                 slot.value, slot.room = copies.get(name), _no_bytes()
 
-    def _checked_copy(self, name: str, value: object) -> Array:
+    def _checked_copy(self, name: str, value: object) -> Array | None:
         if name not in self._globals:
             raise ArgumentError(f"{name!r} is not a global. The globals are {list(self._globals)}")
-        return laid_out(name, value, self._globals[name].info)
+        copy = laid_out(name, value, info := self._globals[name].info)
+        blank = None in info.shape and _blank(info).transpose(info.order).shape == copy.shape
+        return None if blank and not info.initializer else copy
 
     def _value(self, slot: _Global) -> Array | None:
-        info, dtype = slot.info, numpy_dtype(slot.info.dtype)
-        if slot.value is not None:
-            return slot.value
-        if info.initializer:
-            return np.ndarray(info.initial_shape, dtype, self._module.pieces[info.initializer])
-        if None not in info.shape:
-            return _moved(np.zeros([n or 0 for n in info.shape], dtype), info.axis, 0)
-        return None
+        """None if it is blank: zeros of whatever shape the next call implies."""
+        info = slot.info
+        if slot.value is None and info.initializer:
+            cells = self._module.pieces[info.initializer]
+            return np.ndarray(info.initial_shape, numpy_dtype(info.dtype), cells)
+        return slot.value
 
     # The steps of a call, for one who holds the lock.
 
@@ -146,8 +147,8 @@ def laid_out(name: str, value: object, info: GlobalInfo) -> Array:
     if array.ndim != len(info.shape) or any(wanted not in (None, n) for wanted, n in pairs):
         shape = ", ".join("?" if n is None else str(n) for n in info.shape)
         raise ArgumentError(f"{name} must have shape ({shape}), not {array.shape}")
-    return np.array(_moved(array, info.axis, 0), order="C")
+    return np.array(array.transpose(info.order), order="C")
 
 
-def _moved(array: Array, axis: int, place: int) -> Array:
-    return np.moveaxis(array, axis, place) if axis != place else array
+def _blank(info: GlobalInfo) -> Array:
+    return np.zeros([extent or 0 for extent in info.shape], numpy_dtype(info.dtype))

@@ -263,3 +263,11 @@ done:
   %memory = load ptr, ptr %held
   ret ptr %memory
 }
+
+; `memcpy`, but cells that are where they belong already are not touched.
+define ptr @tilewright_copy(ptr %to, ptr %from, i64 %bytes) {
+  %there = icmp eq ptr %to, %from
+  %moved = select i1 %there, i64 0, i64 %bytes
+  call void @llvm.memcpy(ptr %to, ptr %from, i64 %moved, i1 false)
+  ret ptr %to
+}

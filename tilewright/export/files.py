@@ -1,0 +1,119 @@
+"""Writing the files of an exported library."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tilewright.errors import ArgumentError, ModelError
+from tilewright.export.header import header_text
+from tilewright.export.interface import Routine, routines
+from tilewright.export.linking import join_objects
+from tilewright.export.routines import FIXED_ROUTINES, PUBLIC, function_prefix, library_ir
+from tilewright.export.weights import WeightsFile
+from tilewright.runtime.machine import assemble
+from tilewright.runtime.manifest import Manifest
+from tilewright.runtime.model import Model
+from tilewright.runtime.module import Module
+from tilewright.runtime.module_file import FilePath, replacing
+from tilewright.target import Target, host
+
+
+def export(
+    model: Model,
+    folder: FilePath,
+    name: str = "model",
+    shared: bool = False,
+    linker: str | None = None,
+) -> list[Path]:
+    """Write NAME.h, NAME.weights and NAME.o, or if `shared` libNAME.so, and give their paths.
+
+    `linker` is the command of a C compiler for the target. Only a shared library needs one.
+    """
+    if not isinstance(model, Model):
+        raise ArgumentError(f"only a compiled model can be exported, not {type(model).__name__}")
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+        raise ArgumentError(f"the name must be a C identifier that starts with a letter: {name!r}")
+    manifest = model.manifest
+    _check_coverage(manifest)
+    command = _linker_command(linker, manifest.target) if shared else None
+    interface, weights = routines(manifest), WeightsFile(model.module)
+    code = _object_file(model.module, name, interface, weights)
+    library = f"lib{name}.so" if command else f"{name}.o"
+    header = header_text(name, interface, manifest.target, manifest.threads).encode()
+    contents = {f"{name}.h": header, library: _link(command, code, library) if command else code}
+    try:
+        (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"cannot make the folder {folder}: {error.strerror}") from error
+    with replacing(weights_path := folder / f"{name}.weights") as file:
+        weights.write(file)
+    for file_name, data in contents.items():
+        with replacing(folder / file_name) as file:
+            file.write(data)
+    return [*(folder / file_name for file_name in contents), weights_path]
+
+
+def _check_coverage(manifest: Manifest) -> None:
+    """C callers pass plain tensors, into memory that they have sized beforehand."""
+    for name, info in manifest.functions.items():
+        for container in info.containers:
+            kind = "a sequence" if container.sequence else "optional"
+            raise ModelError(f"cannot export {name!r}: {container.name!r} is {kind}")
+        for parameter in info.results:
+            if not set(info.data_sizes).isdisjoint(parameter.shape or ()):
+                raise ModelError(
+                    f"cannot export {name!r}: the shape of {parameter.name!r} depends on data"
+                )
+
+
+def _object_file(
+    module: Module, name: str, interface: list[Routine], weights: WeightsFile
+) -> bytes:
+    manifest, pieces = module.manifest, module.pieces
+    # It runs on any CPU of the architecture, so that it can refuse one that is too old.
+    outer = assemble(library_ir(manifest, interface, weights), manifest.target.baseline)
+    objects = [("", outer), ("", pieces[manifest.support].tobytes())]
+    for function, info in manifest.functions.items():
+        objects.append((function_prefix(manifest, function), pieces[info.code].tobytes()))
+    names = [*FIXED_ROUTINES, *(routine.name for routine in interface)]
+    return join_objects(objects, {PUBLIC + each: f"{name}_{each}" for each in names})
+
+
+def _linker_command(linker: str | None, target: Target) -> list[str]:
+    if target.architecture == host().architecture:
+        usual = os.environ.get("CC", "cc")
+    else:
+        usual = f"{target.architecture}-linux-gnu-gcc"
+    try:
+        command = shlex.split(linker or usual)
+    except ValueError as error:
+        raise ArgumentError(f"cannot read the linker's command: {error}") from error
+    if not command or not shutil.which(command[0]):
+        raise ArgumentError(
+            f"a shared library needs a linker for {target.architecture}, and {linker or usual!r} "
+            "was not found. Install it, name another C compiler, or export the object file"
+        )
+    return command
+
+
+def _link(command: list[str], code: bytes, library: str) -> bytes:
+    with tempfile.TemporaryDirectory() as scratch:
+        source, result = Path(scratch, "code.o"), Path(scratch, library)
+        source.write_bytes(code)
+        # Workers outlive every instance, so the library must never be unloaded.
+        options = ["-shared", "-lm", "-pthread", f"-Wl,-soname,{library},-z,nodelete,-z,defs"]
+        try:
+            done = subprocess.run(
+                [*command, source, "-o", result, *options], capture_output=True, errors="replace"
+            )
+            if done.returncode:
+                raise ArgumentError(
+                    f"{command[0]} could not link {library}:\n{done.stderr.strip()}"
+                )
+            return result.read_bytes()
+        except OSError as error:
+            raise ArgumentError(f"{command[0]} could not link {library}: {error}") from error
