@@ -14,7 +14,7 @@ MODEL ?= $(DEMO)/network.onnx
 
 # OpenVINO is installed without its one other dependency, which sends telemetry.
 .venv/installed-peers: .venv/installed
-	$(BIN)/pip install --quiet torch==2.13.0 transformers onnxscript
+	$(BIN)/pip install --quiet torch==2.13.0 transformers onnxscript sympy
 	$(BIN)/pip install --quiet --no-deps openvino
 	touch $@
 

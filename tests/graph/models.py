@@ -50,6 +50,7 @@ class Net:
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         body = helper.make_graph(self.nodes, "net", self.inputs, results, self.constants)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(name, 1) for name in {x.domain for x in self.nodes} - {""}]
         return helper.make_model(body, opset_imports=opsets, ir_version=10)
 
     def check(self, *outputs, tolerance=1e-5):

@@ -45,12 +45,20 @@ class Weights:
         """Add the constants that `pieces` lacks, one at a time, and say what the table holds."""
         free, constants = on_huge_pages(self._bytes), []
         for value, shape, layouts in self._entries:
-            array = packed(value.array.reshape(shape), layouts) if layouts else value.array
-            piece = write_cells(array, free)
+            piece = write_cells(_laid_out(value, shape, layouts, free), free)
             if pieces.setdefault(key := piece_key("weights", piece), piece) is piece:
                 free = free[len(piece) + -len(piece) % ALIGNMENT :]
             constants.append(Constant(key, value.dtype))
         return tuple(constants)
+
+
+def _laid_out(
+    value: Value, shape: Sequence[int], layouts: Sequence[IndexMap], room: Array
+) -> Array:
+    """The last layout is written straight into `room`, which saves a copy of a large constant."""
+    if not layouts:
+        return value.array
+    return layouts[-1].pack(packed(value.array.reshape(shape), layouts[:-1]), room)
 
 
 def write_cells(array: Array, room: Array) -> Array:

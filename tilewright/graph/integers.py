@@ -126,13 +126,13 @@ def scaled(sums: Value, a_scale: Value, b_scale: Value) -> Value:
     return apply(multiply, converted(sums, "float32"), scale)
 
 
-def packed_product(a: Value, rows: Value, scales: Value, zeros: Value, bits: int) -> Value:
+def packed_product(a: Value, words: Value, scales: Value, zeros: Value, bits: int) -> Value:
     """`a @ weights`, whose codes stay packed.
 
-    `rows` is [column, block, byte], and the others are [column, block] or scalars.
+    `words` is [column, block, word], and the others are [column, block] or scalars.
     """
-    words = transposed(apply(codes.as_words, rows, bits=8), (1, 2, 0))
+    block = int(simplify(words.shape[-1] * (32 // bits)))  # type: ignore[call-overload]
+    words = transposed(words, (1, 2, 0))
     scales, zeros = (transposed(x, (1, 0)) if x.ndim else x for x in (scales, zeros))
-    block = int(simplify(rows.shape[-1] * (8 // bits)))  # type: ignore[call-overload]
     operands = _padded(converted(a, "float32"), {-1: block}), words, converted(scales, "float32")
     return converted(apply(integer.packed_matmul, *operands, zeros, bits=bits), a.dtype)

@@ -6,18 +6,22 @@ or joins a product.
 
 from collections import Counter
 
+from tilewright.graph.algebra import converted
 from tilewright.graph.integers import (
     dequantized,
     integer_convolution,
     integer_product,
+    packed_product,
     scaled,
 )
 from tilewright.graph.ir import Graph, Value, apply, cell_total, rewrite, scalar
-from tilewright.graph.layout import transposed
+from tilewright.graph.layout import reshaped, transposed
 from tilewright.ops import movement, product, window
-from tilewright.ops.quantize import OTHER_SIGN, dequantize, quantize
+from tilewright.ops.elementwise import subtract
+from tilewright.ops.quantize import OTHER_SIGN, as_words, dequantize, quantize
 from tilewright.ops.sizes import static
-from tilewright.tir.expr import ONE
+from tilewright.tir import dtypes
+from tilewright.tir.expr import ONE, ZERO
 
 DEEPEST = 2**31 // (255 * 255)  # a sum of more terms might overflow
 _MOVES = (
@@ -80,15 +84,42 @@ def _integer_conv(value: Value) -> Value | None:
     return scaled(sums, x_scale, w_scale)
 
 
+def _packed_matmul(a: Value, b: Value) -> Value | None:
+    """a @ dequantize(weights), whose blocks, if there are any, lie along the depth"""
+    flipped = b.op is movement.transpose and b.inputs[0].op is movement.reshape
+    whole = b.inputs[0] if flipped else b
+    real = whole.inputs[0] if whole.op is movement.reshape else whole
+    if b.ndim != 2 or real.op is not dequantize or not all(x.is_constant for x in real.inputs):
+        return None
+    if real is whole:  # all rows are one block
+        parts = [reshaped(x, (ONE, *x.shape)) if x.ndim == 2 else x for x in real.inputs]
+    elif real.ndim == 3 and real.shape[0 if flipped else -1] is b.shape[-1]:
+        parts = list(real.inputs)
+    else:
+        return None
+    codes, scales, zeros = (x if flipped or not x.ndim else transposed(x, (2, 0, 1)) for x in parts)
+    bits = dtypes.STORAGE.get(codes.dtype, dtypes.bits(codes.dtype))
+    if "int" not in codes.dtype or bits > 8 or codes.shape[-1] % (32 // bits) is not ZERO:
+        return None
+    if any(x.ndim and x.shape[-1] is not ONE for x in (scales, zeros)):
+        return None
+    least = dtypes.integer_range(codes.dtype)[0]
+    codes, zeros = (
+        converted(apply(subtract, converted(x, "int16"), least), "uint8") for x in (codes, zeros)
+    )
+    scales, zeros = (reshaped(x, x.shape[:2]) for x in (scales, zeros))
+    return packed_product(a, apply(as_words, codes, bits=bits), scales, zeros, bits)
+
+
 def _as_integers(value: Value, _: Counter[Value]) -> Value | None:
+    if value.op is product.matmul:
+        return _integer_matmul(*value.inputs) or _packed_matmul(*value.inputs)
     if not value.inputs or value.inputs[0].op is not dequantize:
         return None
     if value.op in _MOVES:
         return _sunk(value)
     if value.op is quantize:
         return _cancelled(value)
-    if value.op is product.matmul:
-        return _integer_matmul(*value.inputs)
     return _integer_conv(value) if value.op is window.conv else None
 
 

@@ -22,6 +22,7 @@ from tilewright.tir.linear import linear
 from tilewright.tir.solve import is_one_to_one, solve, solved_vars
 from tilewright.tir.visit import substitute
 
+SLAB_CELLS = 1 << 22
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv,
     "%": operator.mod, "&": operator.and_, "|": operator.or_, "^": operator.xor,
@@ -148,23 +149,25 @@ class IndexMap:
         returns = [binary("==", a, b) for a, b in zip(self.map_indices(back), cell, strict=True)]
         return IndexMap(cell, tuple(back)), there.undecided([*in_range, *returns])
 
-    def pack(self, array: NDArray[Any]) -> NDArray[Any]:
-        """`array` laid out by this map, with `pad_value`, or else zero, in the padding."""
+    def pack(self, array: NDArray[Any], room: NDArray[Any] | None = None) -> NDArray[Any]:
+        """`array` laid out by this map, with `pad_value`, or else zero, in the padding.
+
+        The result takes the first bytes of `room`, if that is given.
+        """
         shape = [int(extent) for extent in self.map_shape(array.shape)]  # type: ignore[call-overload]
+        packed: NDArray[Any] = np.ndarray(shape, array.dtype, room)
         fill = self.pad_value or 0
         finer, extents = self._unmerged(shape, array.shape)
-        if (digits := finer._digits(extents, array.shape)) is not None:
+        if array.size and (digits := finer._digits(extents, array.shape)):
+            order = [output for outputs in digits for output in outputs]
             sizes = [[extents[output] for output in outputs] for outputs in digits]
-            growth = [(0, math.prod(s) - n) for s, n in zip(sizes, array.shape, strict=True)]
-            if any(after for _, after in growth):
-                array = np.pad(array, growth, constant_values=fill)
-            order = np.argsort([output for outputs in digits for output in outputs])
-            split = array.reshape([size for axis in sizes for size in axis])
-            return np.ascontiguousarray(split.transpose(order)).reshape(shape)
+            if all(sizes):
+                _fill_by_slabs(packed.reshape(extents).transpose(order), array, sizes, fill)
+                return packed
         steps: Sequence[NDArray[Any]] = np.indices(array.shape, sparse=True)
         grid = dict(zip(self.inputs, steps, strict=True))
         cells = [np.broadcast_to(_evaluate(output, grid), array.shape) for output in self.outputs]
-        packed = np.full(shape, fill, array.dtype)
+        packed[...] = fill
         packed[tuple(cells)] = array
         return packed
 
@@ -204,6 +207,21 @@ class IndexMap:
             if reach < max(extent, 1):
                 return None
         return [[position for _, position in sorted(found)[::-1]] for found in digits.values()]
+
+
+def _fill_by_slabs(
+    split: NDArray[Any], array: NDArray[Any], digits: list[list[int]], fill: float
+) -> None:
+    """Copy `array` to where each of its axes is split in `digits`, padding a little at a time."""
+    count = max(SLAB_CELLS * len(split) // split.size, 1)
+    rows = math.prod(digits[0][1:])  # of `array`, for each of `split`
+    for start in range(0, len(split), count):
+        target, slab = split[start : start + count], array[start * rows : (start + count) * rows]
+        whole = [len(target) * rows, *map(math.prod, digits[1:])]
+        growth = [(0, extent - n) for extent, n in zip(whole, slab.shape, strict=True)]
+        if any(after for _, after in growth):
+            slab = np.pad(slab, growth, constant_values=fill)
+        target[...] = slab.reshape(target.shape)
 
 
 def _on_sizes(shape: Iterable[Expr]) -> Analyzer:

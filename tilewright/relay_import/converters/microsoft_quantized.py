@@ -15,6 +15,7 @@ from tilewright.relay_import.arithmetic import add, converted, multiply
 from tilewright.relay_import.converters.pools import average_pool
 from tilewright.relay_import.converters.products import as_matrices
 from tilewright.relay_import.converters.quantized import (
+    aligned,
     dynamic_quantize,
     integer_sums,
     requantized,
@@ -179,7 +180,7 @@ def matmul_n_bits(
     else:
         zeros = reshaped(zeros, grid)
     codes, scales = reshaped(codes, (*grid, Const(block_size * bits // 8))), reshaped(scales, grid)
-    result = packed_product(a, codes, scales, zeros, bits)
+    result = packed_product(a, apply(quantize.as_words, codes, bits=8), scales, zeros, bits)
     return add(result, bias) if bias else result
 
 
@@ -206,11 +207,6 @@ def gather_blocks(
     if table.dtype == "uint8":
         codes = apply(quantize.bit_fields, codes, bits=bits, count=codes.shape[-1] * (8 // bits))
         zeros = zeros and apply(quantize.bit_fields, zeros, bits=bits, count=scales.shape[-1])
-
-    def spread(x: Value) -> Value:
-        extent = codes.shape[blocked]
-        return apply(quantize.per_block, x, axis=blocked, block=block_size, extent=extent)
-
     middle = constant(1 << (bits - 1) if table.dtype == "uint8" else 0, table.dtype)
-    real = dequantized(codes, spread(scales), spread(zeros) if zeros else middle)
-    return converted(real, scales.dtype)
+    real = dequantized(*aligned(codes, scales, zeros or middle, blocked, block_size))
+    return converted(reshaped(real, codes.shape), scales.dtype)

@@ -1,5 +1,6 @@
 """Quantized operators."""
 
+import math
 from typing import Any
 
 from tilewright.errors import ModelError
@@ -12,28 +13,39 @@ from tilewright.graph.integers import (
 from tilewright.graph.ir import Value, apply, cell_total, constant
 from tilewright.graph.layout import reshaped
 from tilewright.ops import elementwise as ew
-from tilewright.ops import quantize, reduction
+from tilewright.ops import gguf, quantize, reduction
+from tilewright.ops.movement import replaced
 from tilewright.ops.operator import Operator
+from tilewright.ops.sizes import simplify
 from tilewright.relay_import.arithmetic import add, converted, divide, multiply, subtract
 from tilewright.relay_import.converters.convolutions import convolved
 from tilewright.relay_import.converters.products import as_matrices
 from tilewright.relay_import.files import dtype_of
 from tilewright.relay_import.operands import axis_in
-from tilewright.relay_import.registry import MICROSOFT, attributes_of, converts
+from tilewright.relay_import.registry import MICROSOFT, attributes_of, converts, one_of
 from tilewright.tir import dtypes
-from tilewright.tir.expr import ONE
+from tilewright.tir.expr import ONE, ZERO, Const
 
 
-def _spread(x: Value, parameter: Value, axis: int, block: int) -> Value:
-    """A scale or a zero point, for the tensor, an axis or blocks, shaped to broadcast over `x`."""
-    if cell_total(parameter) == 1:
-        return reshaped(parameter, ())
-    axis = axis_in(x.ndim, axis)
-    if block > 0 and parameter.ndim == x.ndim:
-        return apply(quantize.per_block, parameter, axis=axis, block=block, extent=x.shape[axis])
-    if block or parameter.ndim != 1:
-        raise ModelError(f"{parameter!r} does not fit {x!r} with a block size of {block}")
-    return reshaped(parameter, tuple(n if at == axis else ONE for at, n in enumerate(x.shape)))
+def aligned(x: Value, scale: Value, zero: Value, axis: int, block: int) -> list[Value]:
+    """`x`, a scale and a zero point, in shapes that broadcast. Whole blocks get an axis."""
+    parameters = [squeezed(scale), squeezed(zero)]
+    if not any(part.ndim for part in parameters):
+        return [x, *parameters]
+    extent = x.shape[axis := axis_in(x.ndim, axis)]
+    whole = block > 0 and simplify(extent % block) is ZERO
+
+    def spread(part: Value) -> Value:
+        if block < 0 or part.ndim != (x.ndim if block else 1):
+            raise ModelError(f"{part!r} does not fit {x!r} with a block size of {block}")
+        if whole:
+            return reshaped(part, replaced(part.shape, axis, simplify(extent // block), ONE))
+        if block:
+            return apply(quantize.per_block, part, axis=axis, block=block, extent=extent)
+        return reshaped(part, replaced([ONE] * x.ndim, axis, extent))
+
+    shape = replaced(x.shape, axis, simplify(extent // block), Const(block)) if whole else x.shape
+    return [reshaped(x, shape), *(spread(part) if part.ndim else part for part in parameters)]
 
 
 def squeezed(parameter: Value) -> Value:
@@ -64,9 +76,9 @@ def quantize_linear(
     divided_as = dtypes.common(x.dtype, scale.dtype)
     divided_as = dtype_of(precision) if precision else divided_as
     divided_as = divided_as if dtypes.is_float(divided_as) else "float64"
-    scale, zero = converted(scale, divided_as), zero_point(zero, dtype)
-    scale, zero = (_spread(x, part, axis, block_size) for part in (scale, zero))
-    return quantized(converted(x, divided_as), scale, zero, bool(saturate))
+    x, scale = converted(x, divided_as), converted(scale, divided_as)
+    cells, scale, zero = aligned(x, scale, zero_point(zero, dtype), axis, block_size)
+    return reshaped(quantized(cells, scale, zero, bool(saturate)), x.shape)
 
 
 @converts("DequantizeLinear", domain=MICROSOFT)
@@ -81,8 +93,19 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else dtypes.computed_as(scale.dtype)
-    parts = converted(scale, "float32"), zero_point(zero, x.dtype)
-    return converted(dequantized(x, *(_spread(x, p, axis, block_size) for p in parts)), dtype)
+    real = dequantized(*aligned(x, scale, zero_point(zero, x.dtype), axis, block_size))
+    return converted(reshaped(real, x.shape), dtype)
+
+
+@converts("DequantizePacked")
+def dequantize_packed(x: Value, *, format: str, shape: list[int], output_dtype: int = 1) -> Value:
+    kind = one_of([f"gguf:{name}" for name in gguf.FORMATS], format, "format").removeprefix("gguf:")
+    count, size, _ = gguf.FORMATS[kind]
+    if x.dtype != "uint8" or shape[-1] % count:
+        raise ModelError(f"expected bytes, and rows of whole blocks of {count} numbers")
+    blocks = reshaped(x, (Const(math.prod(shape) // count), Const(size)))
+    real = reshaped(apply(gguf.decode_blocks, blocks, format=kind), tuple(map(Const, shape)))
+    return converted(real, dtype_of(output_dtype))
 
 
 @converts("DynamicQuantizeLinear")
