@@ -84,6 +84,9 @@ def test_external_data(tmp_path):
     path, data = folder / "model.onnx", folder / "weights"
     onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
     data.symlink_to(blob := data.rename(tmp_path / "blob"))
+    with pytest.raises(ModelError, match="a link to outside"):
+        import_model(path)
+    path.symlink_to(path.rename(tmp_path / "model_blob"))  # as in a download cache
     assert_close(run_program(compile_program(path), net.feeds), expected)
     bare = onnx.load(path, load_external_data=False)
     with pytest.raises(ModelError, match="give the model by its path"):

@@ -9,6 +9,7 @@ from tilewright import te
 from tilewright.graph.ir import Value, cell_total, in_order
 from tilewright.ops import movement, product, window
 from tilewright.ops.operator import Kind
+from tilewright.ops.quantize import dequantize
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.expr import ONE, ZERO, Expr, Load, Var
 from tilewright.tir.linear import factors, linear
@@ -135,7 +136,8 @@ class _Fusion:
             for operand in inside:
                 unread[operand] -= 1
             taken.append(value)
-            if not any(unread.values()) and (elementwise or value in self.stored):
+            can_end = elementwise and value.op is not dequantize  # codes take less memory
+            if not any(unread.values()) and (can_end or value in self.stored):
                 end = len(taken)
             unread[value] = len(self.users[value])
             for user in self.users[value]:

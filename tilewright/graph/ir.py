@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,7 @@ class Value:
     dtype: str
     node: Node | None = None
     load: Callable[[], Array] | None = None
+    needs: tuple[Value, ...] = ()  # the constants that `load` reads
     serial: int = field(default_factory=itertools.count().__next__, init=False)
     _held: Callable[[], Array | None] = field(default=lambda: None, init=False)
 
@@ -69,8 +71,23 @@ class Value:
         if self.load is None:
             raise ModelError(f"{self.name} is not a constant")
         if (array := self._held()) is None:
-            self._held = weakref.ref(array := self.load())
+            array = self._folded()
         return array
+
+    def _folded(self) -> Array:
+        """Compute each constant on the way once, and drop it after its last reader."""
+        order = in_order([self], lambda x: x._held() is None, attrgetter("needs"))
+        readers = Counter(needed for value in order for needed in value.needs)
+        held = {value: array for value in order if (array := value._held()) is not None}
+        for value in order:
+            if value not in held and value.load:
+                held[value] = value.load()
+                value._held = weakref.ref(held[value])
+            for needed in value.needs:
+                readers[needed] -= 1
+                if not readers[needed]:
+                    held.pop(needed, None)
+        return held[self]
 
     @property
     def op(self) -> Operator | None:
@@ -125,7 +142,9 @@ class Graph:
 
 
 def in_order(
-    outputs: Iterable[Value], within: Callable[[Value], bool] = lambda _: True
+    outputs: Iterable[Value],
+    within: Callable[[Value], bool] = lambda _: True,
+    inputs_of: Callable[[Value], Sequence[Value]] = attrgetter("inputs"),
 ) -> list[Value]:
     """`outputs` and what they need, each after its inputs. Only values `within` are opened."""
     done: dict[Value, None] = {}
@@ -136,7 +155,7 @@ def in_order(
             done[value] = None
         elif value not in done:
             pending.append((value, True))
-            pending.extend((operand, False) for operand in reversed(value.inputs))
+            pending.extend((operand, False) for operand in reversed(inputs_of(value)))
     return list(done)
 
 
@@ -209,7 +228,7 @@ def apply(op: Operator, *operands: Value | float, **attrs: Any) -> Value:
 
         if small:
             return constant(load(), name=op.name)
-        return Value(op.name, value.shape, value.dtype, load=load)
+        return Value(op.name, value.shape, value.dtype, load=load, needs=inputs)
     if small and all(x.is_constant or x.op is movement.literal for x in inputs):
         given = {t: known_cells(x) or () for t, x in zip(tensors, inputs, strict=True)}
         if (cells := evaluate_cells(result, given)) is not None:

@@ -20,11 +20,11 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 def read_model(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and the folder of its external data if it came from a file."""
+    """The model, and its file if it came from one."""
     if isinstance(model, onnx.ModelProto):
-        proto, folder, name = model, None, "the model"
+        proto, model_file, name = model, None, "the model"
     elif isinstance(model, str | os.PathLike):
-        folder, name = Path(model).absolute().parent, str(model)
+        model_file, name = Path(model).absolute(), str(model)
         try:
             proto = _parse(Path(model))
         except OSError as error:
@@ -38,7 +38,7 @@ def read_model(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
         raise ArgumentError(f"a model is a path or a ModelProto, not {type(model).__name__}")
     if not proto.graph.output:
         raise ModelError(f"{name} has no graph with outputs: it is empty, or not an ONNX model")
-    return proto, folder
+    return proto, model_file
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -63,7 +63,7 @@ def dtype_of(element_type: int) -> str:
     return str(dtype)
 
 
-def tensor_value(tensor: onnx.TensorProto, folder: Path | None) -> Value:
+def tensor_value(tensor: onnx.TensorProto, model_file: Path | None) -> Value:
     """A constant that is decoded, or mapped, only when its cells are needed."""
     dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
     if min(shape, default=0) < 0:
@@ -71,7 +71,7 @@ def tensor_value(tensor: onnx.TensorProto, folder: Path | None) -> Value:
     external = tensor.data_location == onnx.TensorProto.EXTERNAL
     width = dtypes.STORAGE.get(dtype, dtypes.bits(dtype))
     size = -(-math.prod(shape) * width // 8)
-    place = _locate(tensor, folder, size) if external and size else None
+    place = _locate(tensor, model_file, size) if external and size else None
 
     def load() -> Array:
         try:
@@ -91,9 +91,9 @@ def tensor_value(tensor: onnx.TensorProto, folder: Path | None) -> Value:
     return Value(tensor.name, tuple(map(Const, shape)), dtype, load=load)
 
 
-def sparse_value(sparse: onnx.SparseTensorProto, folder: Path | None) -> Value:
+def sparse_value(sparse: onnx.SparseTensorProto, model_file: Path | None) -> Value:
     """A constant that lists its cells other than zero, by flat positions or by indices."""
-    cells, places = (tensor_value(tensor, folder) for tensor in (sparse.values, sparse.indices))
+    cells, places = (tensor_value(tensor, model_file) for tensor in (sparse.values, sparse.indices))
     shape = tuple(sparse.dims)
 
     def load() -> Array:
@@ -110,22 +110,29 @@ def sparse_value(sparse: onnx.SparseTensorProto, folder: Path | None) -> Value:
     return Value(cells.name, tuple(map(Const, shape)), cells.dtype, load=load)
 
 
-def initializers(graph: onnx.GraphProto, folder: Path | None) -> dict[str, Value]:
-    dense = {tensor.name: tensor_value(tensor, folder) for tensor in graph.initializer}
-    return dense | {s.values.name: sparse_value(s, folder) for s in graph.sparse_initializer}
+def initializers(graph: onnx.GraphProto, model_file: Path | None) -> dict[str, Value]:
+    dense = {tensor.name: tensor_value(tensor, model_file) for tensor in graph.initializer}
+    return dense | {s.values.name: sparse_value(s, model_file) for s in graph.sparse_initializer}
 
 
-def _locate(tensor: onnx.TensorProto, folder: Path | None, size: int) -> tuple[Path, int]:
-    """The file that holds a tensor, and where in it. It may be a link, as in a download cache."""
+def _locate(tensor: onnx.TensorProto, model_file: Path | None, size: int) -> tuple[Path, int]:
+    """The file that holds a tensor, and where in it.
+
+    A link may not lead out of the model's folder, unless the model is one too, as in a download
+    cache. Then it must stay in the folder that holds both the model's link and its target.
+    """
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = PurePosixPath(entries.get("location", "")), entries.get("offset", "0")
     about = f"the tensor {tensor.name!r} is kept in {str(location)!r}"
-    if folder is None:
+    if model_file is None:
         raise ModelError(f"{about}; give the model by its path, so that this can be found")
     if location.is_absolute() or ".." in location.parts:
         raise ModelError(f"{about}, which is outside the model's folder")
-    if not (path := folder / location).is_file():
+    if not (path := model_file.parent / location).is_file():
         raise ModelError(f"{about}, which is missing")
+    root = os.path.commonpath([model_file.parent.resolve(), model_file.resolve().parent])
+    if not (path := path.resolve()).is_relative_to(root):
+        raise ModelError(f"{about}, which is a link to outside the model's folder")
     if not offset.isdecimal() or int(offset) + size > path.stat().st_size:
         raise ModelError(f"{about}, which is too short")
     return path, int(offset)

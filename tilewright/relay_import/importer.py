@@ -31,9 +31,9 @@ def import_model(
     Where the values of inputs decide the loop structure, `oracle` is asked for them.
     The inputs in `state` become loads, which start from their initializers.
     """
-    proto, folder = read_model(model)
+    proto, model_file = read_model(model)
     require_support(proto)
-    scope = Scope.of_model(proto, folder)
+    scope = Scope.of_model(proto, model_file)
     inputs, containers = model_inputs(proto.graph, shapes or {}, state)
     while True:
         graph = _convert(scope, proto.graph, Region(inputs, oracle), containers)

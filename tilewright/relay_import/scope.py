@@ -38,15 +38,15 @@ class Scope:
     values: ChainMap[str, Item | None]  # None for an input that a function's caller omitted
     opsets: Opsets
     functions: Functions
-    folder: Path | None
+    model_file: Path | None
     arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of a function
     caller: str | None = None  # the model's node that is being expanded
 
     @staticmethod
-    def of_model(model: onnx.ModelProto, folder: Path | None) -> Scope:
-        constants: dict[str, Item | None] = {**initializers(model.graph, folder)}
+    def of_model(model: onnx.ModelProto, model_file: Path | None) -> Scope:
+        constants: dict[str, Item | None] = {**initializers(model.graph, model_file)}
         opsets = opsets_of(model.opset_import)
-        return Scope(ChainMap(constants), opsets, local_functions(model), folder)
+        return Scope(ChainMap(constants), opsets, local_functions(model), model_file)
 
     def inner(self, values: Mapping[str, Item]) -> Scope:
         return replace(self, values=self.values.new_child(dict(values)))
@@ -153,9 +153,9 @@ class Scope:
     def _decoded(self, value: Any) -> Any:
         match value:
             case onnx.TensorProto():
-                return tensor_value(value, self.folder)
+                return tensor_value(value, self.model_file)
             case onnx.SparseTensorProto():
-                return sparse_value(value, self.folder)
+                return sparse_value(value, self.model_file)
             case onnx.GraphProto():
                 return Subgraph(value, self)
             case bytes():
@@ -178,7 +178,7 @@ class Subgraph:
     def __call__(self, *inputs: Item) -> list[Item]:
         if len(inputs) != len(names := [info.name for info in self.proto.input]):
             raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(inputs)}")
-        constants = initializers(self.proto, self.outer.folder)
+        constants = initializers(self.proto, self.outer.model_file)
         scope = self.outer.inner({**constants, **dict(zip(names, inputs, strict=True))})
         return scope.convert(self.proto.node, [info.name for info in self.proto.output])
 
