@@ -130,7 +130,9 @@ class Builder:
         """As many lanes as `a` has, picked from those of `a` and then `b`."""
         order = ", ".join(f"i32 {pick}" for pick in picks)
         mixed = self.pure(a.type, f"shufflevector {a}, {b}, <{len(picks)} x i32> <{order}>", a, b)
-        return self.intrinsic(a.type, "arithmetic.fence", mixed) if "float" in a.type else mixed
+        if "float" not in a.type or self.module.target.architecture == "s390x":  # LLVM would abort
+            return mixed
+        return self.intrinsic(a.type, "arithmetic.fence", mixed)
 
     def intrinsic(self, type: str, name: str, *operands: Value) -> Value:
         return self.pure(type, f"call {type} @llvm.{name}({_listed(operands)})", *operands)
