@@ -22,6 +22,7 @@ from tilewright.cli.arguments import (
 from tilewright.cli.bench import benchmark, describe_benchmark, made_up_inputs
 from tilewright.cli.show import Stage, show_stage
 from tilewright.errors import ArgumentError
+from tilewright.runtime.call import Inputs
 from tilewright.runtime.model import Model
 from tilewright.runtime.module_file import is_module
 
@@ -53,6 +54,10 @@ Target = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="The key of a tracker's devices, in place of this machine.")
 ]
+Examples = Annotated[
+    Path | None,
+    typer.Option(help="Real inputs, from numpy.savez, where values decide sizes or axes."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -64,6 +69,7 @@ def tune(
     typical: Annotated[
         list[str] | None, typer.Option(help="A shape to measure at, while its sizes stay symbolic.")
     ] = None,
+    inputs: Examples = None,
     database: Database = None,
     threads: Threads = None,
     output: Annotated[
@@ -82,14 +88,17 @@ def tune(
     check_writable(output)
     shapes, seconds, status = parse_shapes(shape), parse_budget(budget), 0
     options = {"typical": parse_shapes(typical), "cluster": cluster, "trials": trials}
+    options |= {"inputs": (arrays := read_arrays(inputs) if inputs else None), "device": device}
     try:
-        result = tw.tune(model, shapes, seconds, database, threads, device=device, **options)
+        result = tw.tune(model, shapes, seconds, database, threads, **options)
     except TuningInterrupted as interruption:
         result, status = interruption.result, 128 + signal.SIGINT
     facts, text = asdict(result), str(result)
     if output:
         threads = result.threads if device else threads
-        saved, line = _save(tw.compile(model, shapes, database, threads, result.target), output)
+        saved, line = _save(
+            tw.compile(model, shapes, database, threads, result.target), output, arrays
+        )
         facts, text = facts | saved, f"{text}\n{line}"
     _print(facts, text, as_json)
     raise typer.Exit(status)
@@ -100,6 +109,7 @@ def compile(
     model: Onnx,
     output: Annotated[Path, typer.Option("--output", "-o", help="The module to write.")],
     shape: Shapes = None,
+    inputs: Examples = None,
     database: Database = None,
     threads: Threads = None,
     target: Target = None,
@@ -107,9 +117,9 @@ def compile(
 ) -> None:
     """Compile a model, with tuned schedules where there are any."""
     check_writable(output)
-    _print(
-        *_save(tw.compile(model, parse_shapes(shape), database, threads, target), output), as_json
-    )
+    arrays = read_arrays(inputs) if inputs else None
+    compiled = tw.compile(model, parse_shapes(shape), database, threads, target)
+    _print(*_save(compiled, output, arrays), as_json)
 
 
 @app.command()
@@ -128,8 +138,8 @@ def run(
     """Run a model once."""
     check_writable(output)
     arrays = read_arrays(inputs)
-    with _opened(model, parse_shapes(shape), database, threads, device) as (opened, remote):
-        outputs = (remote or opened).run(arrays)
+    with _opened(model, parse_shapes(shape), database, threads, device, arrays) as (opened, remote):
+        outputs = remote.run(arrays) if remote else opened.run_tensors(arrays)
     if output:
         write_arrays(output, outputs)
     facts = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in outputs.items()}
@@ -155,9 +165,9 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time a model on this machine, or on a device."""
-    shapes = parse_shapes(shape)
-    with _opened(model, shapes, database, threads, device) as (opened, remote):
-        arrays = read_arrays(inputs) if inputs else made_up_inputs(opened, shapes)
+    shapes, given = parse_shapes(shape), read_arrays(inputs) if inputs else None
+    with _opened(model, shapes, database, threads, device, given) as (opened, remote):
+        arrays = made_up_inputs(opened, shapes) if given is None else given
         facts = benchmark(opened, arrays, seconds, profile, remote)
     _print(facts, describe_benchmark(facts), as_json)
 
@@ -188,6 +198,7 @@ def _opened(
     database: Path | None,
     threads: int | None,
     device: str | None,
+    inputs: Inputs | None,
 ) -> Iterator[tuple[Model, "RemoteModel | None"]]:
     """The model, and its copy on `device`, which is leased only once the model is compiled."""
     if is_module(path):
@@ -197,6 +208,7 @@ def _opened(
     else:
         there = tw.rpc.describe_device(device)
         model = tw.compile(path, shapes, database, threads or there.threads, there.target)
+    model = model if inputs is None else model.specialize(inputs)
     if device is None:
         yield model, None
         return
@@ -204,7 +216,8 @@ def _opened(
         yield model, session.load_module(model, threads)
 
 
-def _save(model: Model, path: Path) -> tuple[dict[str, Any], str]:
+def _save(model: Model, path: Path, inputs: Inputs | None) -> tuple[dict[str, Any], str]:
+    model = model if inputs is None else model.specialize(inputs)
     model.save(path)
     counts = Counter({step.kernel: step.tuned for step in model.info.steps}.values())
     facts = {"module": str(path), "tuned_kernels": counts[True], "default_kernels": counts[False]}

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from tilewright.build import named_shape
 from tilewright.codegen import NativeCode, emit_module
 from tilewright.driver.host import RunWriter, output_sizes, plan_function
+from tilewright.driver.specializing import SpecializingModel
 from tilewright.driver.state import with_globals, with_initializers
 from tilewright.driver.stored_ir import StoredKernel, encode_ir
 from tilewright.driver.weights import Weights
@@ -21,11 +22,12 @@ from tilewright.driver.workload import (
     typical_context,
     workload_of,
 )
-from tilewright.errors import ArgumentError, ModelError
+from tilewright.errors import ArgumentError, ModelError, UndecidedError
 from tilewright.graph import Graph, MemoryPlan, Step, plan_memory
 from tilewright.graph.state import Pairs, checked_pairs, declare_globals, with_state
 from tilewright.lower import lower_func
 from tilewright.relay_import import import_model
+from tilewright.relay_import.replaying import FrozenModel
 from tilewright.runtime.abi import Parameter
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.call import PLAN, RUN
@@ -55,7 +57,8 @@ def compile(
     """Compile an ONNX model, with the schedules that `tune` left in `database`.
 
     A kernel with no record there gets its default schedule. Sizes that `shapes` does not fix stay
-    symbolic: the result serves them all.
+    symbolic: the result serves them all. Where the values of inputs decide the loop structure, as a
+    reduction's axes do, the result compiles on first use for each.
 
     Several models, by name, become the functions of one module. `shapes` is then by function too.
 
@@ -63,14 +66,35 @@ def compile(
     initial_state: arrays that the globals start from.
     """
     pairs, cpu, count = checked_pairs(state), resolve(target), thread_count(threads)
-    with Database(database, create=False) as records:
+
+    def compiled(graphs: dict[str, Graph]) -> Model:
+        return _compile_graphs(graphs, database, threads, cpu, pairs, initial_state)
+
+    try:
         graphs = _import_functions(model, shapes, pairs)
+    except UndecidedError as error:
+        if isinstance(model, Mapping) or pairs:
+            raise UndecidedError(f"{error}, which state and several functions rule out") from None
+        source = FrozenModel(model, cast(Shapes | None, shapes))
+        return SpecializingModel(source, lambda graph: compiled({MAIN: graph}), count, str(error))
+    return compiled(graphs)
+
+
+def _compile_graphs(
+    graphs: dict[str, Graph],
+    database: str | os.PathLike[str] | None,
+    threads: int | None,
+    cpu: Target,
+    pairs: Pairs,
+    initial_state: Mapping[str, object] | None,
+) -> Model:
+    with Database(database, create=False) as records:
         pieces: dict[str, Array] = {}
         globals_ = declare_globals(graphs.values(), pairs)
         globals_ = with_initializers(globals_, graphs.values(), initial_state, pieces)
         functions = {}
         for name, graph in graphs.items():
-            context = typical_context(graph, cpu, count)
+            context = typical_context(graph, cpu, thread_count(threads))
             workload = workload_of(with_state(graph, pairs, globals_), context)
             info = _selected(workload, records).function(pieces, keep_ir=True)
             functions[name] = with_globals(info, workload.graph)

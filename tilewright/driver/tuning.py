@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
 
+from tilewright.driver.examples import example_workload
 from tilewright.driver.finals import Finals
 from tilewright.driver.workload import Shapes, Source, Workload, load_workload
 from tilewright.errors import ArgumentError
@@ -77,6 +78,7 @@ def tune(  # type: ignore[misc]
     threads: int | None = None,
     *,
     typical: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, object] | None = None,
     state: Mapping[str, str] | None = None,
     device: str | None = None,
     cluster: str | Executor | None = None,
@@ -94,6 +96,7 @@ def tune(  # type: ignore[misc]
     Ctrl-C keeps the best so far, and raises a `KeyboardInterrupt` with it as its `result`.
 
     typical: where symbolic sizes are measured: shapes by input, or a function's sizes by name.
+    inputs: real inputs in place of `typical`, which also give the sizes that depend on data.
     state: as for `compile`, whose kernels it changes.
     device: the key of a tracker's devices to measure on, in place of this machine.
     cluster: where to build candidates: a Dask scheduler's address, or any `Executor`.
@@ -110,6 +113,8 @@ def tune(  # type: ignore[misc]
         raise ArgumentError("a function takes `typical` instead of `shapes`")
     if isinstance(model, PrimFunc | IRModule) and state is not None:
         raise ArgumentError("only a model has state")
+    if inputs is not None and (typical or isinstance(model, PrimFunc | IRModule)):
+        raise ArgumentError("`inputs` are for a model, and take the place of `typical`")
     rules, started = _rules(space, rules), time.monotonic()
     with ExitStack() as stack, ExitStack() as building:
         records = stack.enter_context(Database(database, create=True))
@@ -125,7 +130,10 @@ def tune(  # type: ignore[misc]
             task = function_task(model, target, threads, typical)
             task.kernels[0].rules, run.name = rules, task.name
             return tuning.of_function(task)
-        workload = load_workload(model, shapes, target, threads, typical, state)
+        if inputs is None:
+            workload = load_workload(model, shapes, target, threads, typical, state)
+        else:
+            workload = example_workload(model, shapes, target, threads, inputs, state)
         for kernel in (kernel for task in workload.tasks for kernel in task.kernels):
             kernel.rules = rules
         run.name = _name_of(model)

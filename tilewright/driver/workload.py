@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ from onnx import ModelProto
 from tilewright import graph, tir
 from tilewright.build import named_shape
 from tilewright.graph import Graph, Program, Step, Variant
+from tilewright.graph.actions import Define, Read
 from tilewright.graph.state import Pairs, checked_pairs, declare_globals, with_state
 from tilewright.relay_import import import_model
 from tilewright.runtime.abi import Parameter
@@ -22,6 +23,7 @@ from tilewright.tuner.task import Kernel, Task
 
 Source: TypeAlias = str | os.PathLike[str] | ModelProto
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
+TYPICAL_EXTENT = 16  # for each axis of a shape that is data
 
 
 @dataclass
@@ -32,18 +34,19 @@ class Workload:
     program: Program
     context: Context  # with typical values of the program's sizes
     task_of: dict[Step, Task]
+    examples: Mapping[str, Array] = field(default_factory=dict)  # real inputs, if any were given
 
     @property
     def tasks(self) -> list[Task]:
         return list(dict.fromkeys(self.task_of.values()))
 
     def sample_inputs(self) -> dict[str, Array]:
-        """Made-up inputs of the typical sizes."""
+        """The examples, and made-up inputs of the typical sizes for the rest."""
         rng, typical = np.random.default_rng(0), self.context.typical
         return {
             x.name: sample_array(rng, tuple(map(typical, x.shape)), x.dtype)
             for x in self.program.inputs
-        }
+        } | {**self.examples}
 
 
 def load_workload(
@@ -110,4 +113,17 @@ def typical_context(
         size: given.get(name, 1 if size in batches else TYPICAL_SIZE)
         for size, name in size_names(imported).items()
     }
-    return Context(target, threads, sizes)
+    _guess_data_sizes(imported, context := Context(target, threads, sizes), sizes)
+    return context
+
+
+def _guess_data_sizes(graph: Graph, context: Context, sizes: dict[Var, int]) -> None:
+    for action in graph.actions:
+        if isinstance(action, Read):
+            above, below = action.sizes[::2], action.sizes[1::2]
+            sizes |= dict.fromkeys(above, TYPICAL_SIZE if len(above) <= 2 else TYPICAL_EXTENT)
+            sizes |= dict.fromkeys(below, 0)
+        elif isinstance(action, Define):
+            sizes |= zip(action.sizes, map(context.typical, action.formulas), strict=True)
+        for body in action.bodies:
+            _guess_data_sizes(body, context, sizes)

@@ -1,6 +1,7 @@
 """From a model to a graph, and the sizes that its inputs leave open."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import onnx
 
@@ -31,7 +32,16 @@ def import_model(
     Where the values of inputs decide the loop structure, `oracle` is asked for them.
     The inputs in `state` become loads, which start from their initializers.
     """
-    proto, model_file = read_model(model)
+    return import_parsed(*read_model(model), shapes, oracle, state)
+
+
+def import_parsed(
+    proto: onnx.ModelProto,
+    model_file: Path | None,
+    shapes: Shapes | None,
+    oracle: Oracle | None,
+    state: Collection[str],
+) -> Graph:
     require_support(proto)
     scope = Scope.of_model(proto, model_file)
     inputs, containers = model_inputs(proto.graph, shapes or {}, state)

@@ -13,20 +13,33 @@ may return `NotImplemented` to have ONNX's own function for the operator expande
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeAlias, TypeVar
 
 from tilewright.errors import ModelError
-from tilewright.graph.ir import Value
+from tilewright.graph.containers import Item
 
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 
-Results: TypeAlias = Value | Sequence[Value | None]
+Results: TypeAlias = Item | Sequence[Item | None]
 Converter: TypeAlias = Callable[..., Results]
 _Converter = TypeVar("_Converter", bound=Converter)
 
 _converters: defaultdict[str, dict[int, Converter]] = defaultdict(dict)
 overrides: dict[str, Converter] = {}  # users' own, by full name, which go before all of ours
+_in_use: ContextVar[Mapping[str, Converter]] = ContextVar("overrides", default=overrides)
+
+
+@contextmanager
+def using(own: Mapping[str, Converter]) -> Iterator[None]:
+    """Convert with an earlier copy of `overrides`."""
+    token = _in_use.set(own)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
 
 
 def plain_domain(domain: str) -> str:
@@ -62,8 +75,8 @@ def attributes_of(helper: Callable[..., object]) -> Callable[[_Converter], _Conv
 
 
 def find_converter(op_type: str, opset: int, domain: str = "") -> Converter | None:
-    if (name := full_name(op_type, domain)) in overrides:
-        return overrides[name]
+    if own := _in_use.get().get(name := full_name(op_type, domain)):
+        return own
     versions = _converters.get(name, {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
 

@@ -104,13 +104,15 @@ class Runner:
         deadline = time.perf_counter() + job.seconds
         inputs = {name: self._array(stored) for name, stored in job.inputs.items()}
         models = [Model(self._module(parts), job.threads) for parts in job.models]
-        reference = models[0].run(inputs).values()
+        reference = models[0].run_tensors(inputs).values()
         right = models[:1]
-        right += [m for m in models[1:] if all(map(agree, m.run(inputs).values(), reference))]
+        right += [
+            m for m in models[1:] if all(map(agree, m.run_tensors(inputs).values(), reference))
+        ]
         runs: dict[Model, list[list[float]]] = {model: [] for model in right}
         while len(runs[right[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:
             for model in right:
-                model.run(inputs)  # so that the caches hold what they would in a service
+                model.run_tensors(inputs)  # so that caches hold what they would in a service
                 runs[model] += [model.profile(inputs), model.profile(inputs)]
         medians = {model: tuple(np.median(times, axis=0).tolist()) for model, times in runs.items()}
         return messages.Profiles(tuple(map(medians.get, models)))

@@ -76,7 +76,7 @@ class Model:
         if outputs is None and not (info.loads or info.stores or info.containers):
             return caller.call(inputs, self.threads)
         if info.containers:
-            return unpack_outputs(info, self.run_tensors(pack_inputs(info, inputs), outputs))
+            return unpack_outputs(info.containers, self.run_tensors(self._tensors(inputs), outputs))
         return self.run_tensors(inputs, outputs)
 
     def run_tensors(
@@ -94,6 +94,13 @@ class Model:
             given.fill(results := caller.call(feeds, self.threads, place))
             self.state.commit(info, results)
         return results
+
+    def _tensors(self, inputs: Inputs) -> Inputs:
+        return pack_inputs(self.info.containers, [p.name for p in self.info.inputs], inputs)
+
+    def specialize(self, inputs: Inputs) -> "Model":
+        """The model that `run` uses for these inputs: this one, unless it compiles on first use."""
+        return self
 
     def run_async(
         self, inputs: Inputs, outputs: Mapping[str, object] | None = None
@@ -120,7 +127,7 @@ class Model:
     def _tally(self, inputs: Inputs) -> list[list[int]]:
         info = self.info
         with self.state.lock:
-            feeds = self.state.feeds(info, pack_inputs(info, inputs))
+            feeds = self.state.feeds(info, self._tensors(inputs))
             tallies = self._caller.tally(feeds, self.threads, self.state.placement(info, None))
         return list(tallies.tolist())
 

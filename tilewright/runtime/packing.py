@@ -1,7 +1,7 @@
 """Between a caller's lists and Nones, and the tensors that stand for them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,16 @@ from tilewright.errors import ArgumentError
 from tilewright.runtime.arrays import Array, as_array, numpy_dtype
 from tilewright.runtime.call import Inputs, check_names
 from tilewright.runtime.containers import COLUMNS, MOST_AXES, Container
-from tilewright.runtime.manifest import FunctionInfo
 
 
-def pack_inputs(info: FunctionInfo, inputs: Inputs) -> Inputs:
-    """The tensors for a caller's inputs. An optional that is left out is empty."""
-    containers = [container for container in info.containers if not container.written]
+def pack_inputs(containers: Sequence[Container], names: Sequence[str], inputs: Inputs) -> Inputs:
+    """The tensors `names` for a caller's inputs. An optional that is left out is empty."""
+    containers = [container for container in containers if not container.written]
     helpers = {name for container in containers for name in container.helpers}
     if not containers or not isinstance(inputs, Mapping) or helpers <= inputs.keys():
         return inputs
     tensors = {container.name: None for container in containers if container.optional} | {**inputs}
-    check_names(tensors, [p.name for p in info.inputs if p.name not in helpers])
+    check_names(tensors, [name for name in names if name not in helpers])
     for container in containers:
         given = inputs.get(container.name)
         if container.optional:
@@ -58,9 +57,9 @@ def _packed(container: Container, given: object) -> tuple[Array, Array]:
     return np.concatenate(parts), index
 
 
-def unpack_outputs(info: FunctionInfo, tensors: Mapping[str, Array]) -> dict[str, Any]:
+def unpack_outputs(containers: Sequence[Container], tensors: Mapping[str, Array]) -> dict[str, Any]:
     outputs: dict[str, Any] = dict(tensors)
-    for container in (container for container in info.containers if container.written):
+    for container in (container for container in containers if container.written):
         if container.sequence:
             cells = tensors[container.name]
             outputs[container.name] = [
