@@ -13,13 +13,14 @@ import tilewright as tw
 from tests.driver.networks import cnn, dense, transformer
 from tests.graph.models import Net, assert_close, reference
 from tests.helpers import assert_same_ir
-from tests.tuner.kernels import record_of
+from tests.tuner.kernels import record_of, run_of
 from tilewright.cli import main
 from tilewright.driver.compiling import prepare
 from tilewright.lower import lower_func
 from tilewright.script import from_source
 from tilewright.target import host
 from tilewright.tuner.database import Database
+from tilewright.tuner.records import TaskSummary
 
 MODEL, FEEDS = dense()
 
@@ -65,7 +66,7 @@ def test_tune_then_run(folder):
 
 
 def test_equal_files_from_separate_processes():
-    assert "0 kernels tuned, 1 with" in in_subprocess("compile", "m.onnx", "-o", "a.twm").stdout
+    assert "0 kernels tuned, 0 borrowed" in in_subprocess("compile", "m.onnx", "-o", "a.twm").stdout
     tw.compile("m.onnx").save("b.twm")
     assert tw.load("a.twm").info.code == tw.load("b.twm").info.code
 
@@ -158,6 +159,22 @@ def test_bad_input(command, folder, line, words):
     message = command(line)
     assert message.startswith("error: ")
     assert [word for word in words if word not in message] == []
+
+
+def test_records_are_moved_counted_and_reported(command, folder):
+    kernel = prepare("m.onnx", threads=1).workload.tasks[0].default
+    (run := run_of(kernel)).tasks = [TaskSummary("dense", 1, {kernel.digest: "direct"}, 0, 0)]
+    with Database("a.db", create=True) as database:
+        stale = record_of(kernel, 1.0, trace=[7])
+        database.add([run, stale, record_of(kernel, 2.0, run=run)])
+    assert "3 lines" in command("records export -o a.jsonl --database a.db")
+    assert "3 new" in command("records import a.jsonl --database b.db")
+    assert "3 new" in command("records merge b.db a.db --database c.db")
+    compiled = command("compile m.onnx -o c.twm --threads 1 --database c.db")
+    assert "1 kernels tuned" in compiled
+    assert "skipped 1 records" in compiled
+    command("report --database c.db")
+    assert "dense" in (folder / "report.html").read_text("utf-8")
 
 
 def test_tuning_needs_no_program_on_the_path(folder):

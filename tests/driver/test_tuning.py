@@ -41,7 +41,7 @@ def one_round(space):
 
 
 def tuned_flags(compiled):
-    return {step.tuned for step in compiled.info.steps}
+    return {step.origin == "tuned" for step in compiled.info.steps}
 
 
 def rig_finals(monkeypatch, answer):
@@ -125,7 +125,7 @@ def test_a_model_that_refuses_made_up_inputs_keeps_its_tuning(tune, offset, prob
     result = tune(model)
     assert sum("made-up inputs" in line for line in result.problems) == problems
     compiled = tw.compile(model, database=tune.database)
-    assert any(step.tuned for step in compiled.info.steps)
+    assert True in tuned_flags(compiled)
     assert_runs_like_the_reference(compiled, model, net.feeds)
 
 

@@ -32,8 +32,8 @@ def run_of(kernel, name="test"):
     )
 
 
-def record_of(kernel, seconds, seed=None, **fields):
+def record_of(kernel, seconds, seed=None, run=None, **fields):
     """The default schedule, or with `seed` a random one, as if it had been measured."""
     point = derive(kernel, {}, seed)
     known = {name: getattr(point, name) for name in ("point", "trace", "decisions", "features")}
-    return new_record(run_of(kernel), kernel, seconds=seconds, **known | fields)
+    return new_record(run or run_of(kernel), kernel, seconds=seconds, **known | fields)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -9,12 +10,13 @@ import pytest
 
 import tilewright as tw
 from tests.helpers import assert_same_output
+from tests.tuner import kept
 from tests.tuner.kernels import product, record_of, run_of, task_of
 from tilewright.errors import ArgumentError
 from tilewright.target import host
 from tilewright.tuner.candidates import derive
 from tilewright.tuner.database import Database, default_path
-from tilewright.tuner.records import TaskSummary
+from tilewright.tuner.records import FORMAT, TaskSummary
 from tilewright.tuner.selection import select
 
 
@@ -178,3 +180,14 @@ def test_merging_brings_new_records_and_later_wins(exported, database, task, tmp
         tw.tuner.export_records(other, other)
     with pytest.raises(ArgumentError, match="merge it"):
         tw.tuner.import_records(other, database.path)
+
+
+@pytest.mark.parametrize("format", range(1, FORMAT + 1))
+def test_what_each_format_stored_opens_whole(format, tmp_path):
+    stored, imported = shutil.copy(kept.FOLDER / f"format{format}.db", tmp_path), tmp_path / "new"
+    assert tw.tuner.import_records(kept.FOLDER / f"format{format}.jsonl", imported) == 4
+    assert contents(stored) == contents(imported)
+    with Database(stored, create=False) as database:
+        chosen = select(task_of(product(), kept.TARGET), database)
+    assert (chosen.origin, chosen.record.seconds, chosen.skipped) == ("tuned", 2e-6, 0)
+    assert_same_output(product(), chosen.schedule.func)

@@ -38,9 +38,9 @@ def database(tmp_path):
         TaskSummary("unreached", 1, {other.digest: "direct"}, 0, 0),
     ]
     records = [
-        record_of(kernel, 4e-3, run=run.id),
-        record_of(kernel, None, run=run.id, cause="crash", message=NAME),
-        record_of(kernel, 2e-3, 1, run=run.id, predicted=3e-3, decisions={NAME: NAME}),
+        record_of(kernel, 4e-3, run=run),
+        record_of(kernel, None, run=run, cause="crash", message=NAME),
+        record_of(kernel, 2e-3, 1, run=run, predicted=3e-3, decisions={NAME: NAME}),
     ]
     with Database(tmp_path / "tuning.db", create=True) as database:
         database.add([run, *records])

@@ -141,8 +141,9 @@ def test_two_runs_share_a_database_and_neither_ending_loses_work(tune, database)
 def cluster():
     distributed = pytest.importorskip("distributed")
     options = {"threads_per_worker": 2, "dashboard_address": None, "host": "127.0.0.1"}
-    with distributed.LocalCluster(n_workers=2, silence_logs=50, **options) as cluster:
-        yield cluster
+    yield (cluster := distributed.LocalCluster(n_workers=2, silence_logs=50, **options))
+    with suppress(TimeoutError):  # on a busy machine it kills the workers that are slow to leave
+        cluster.close()
 
 
 def test_a_cluster_builds_and_a_killed_worker_costs_nothing(tune, database, cluster):

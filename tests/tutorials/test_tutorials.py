@@ -8,7 +8,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SMALLER = {"01_matmul": ["100"], "02_convolution": ["13"], "05_onnx_model": ["2"]}
+SMALLER = {
+    "01_matmul": ["100"],
+    "02_convolution": ["13"],
+    "05_onnx_model": ["2"],
+    "06_tune_a_kernel": ["2"],
+    "07_search_space": ["4"],
+    "08_tune_a_model": ["4"],
+}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.py")), ids=lambda path: path.stem)

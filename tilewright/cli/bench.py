@@ -64,7 +64,7 @@ def _profile(
         floors = {"compute": flops / peak, "memory": size / bandwidth}
         bound = max(floors, key=floors.__getitem__)
         kernels.append({
-            "kernel": name, "variant": steps[0].variant, "tuned": steps[0].tuned,
+            "kernel": name, "variant": steps[0].variant, "origin": steps[0].origin,
             "calls": len(steps), "ms": total * 1e3, "flops": flops, "bytes": size,
             "bound": bound, "share_of_ceiling": floors[bound] / max(total, 1e-9),
             "nodes": [source for step in steps for source in step.sources],

@@ -219,12 +219,16 @@ def _opened(
 def _save(model: Model, path: Path, inputs: Inputs | None) -> tuple[dict[str, Any], str]:
     model = model if inputs is None else model.specialize(inputs)
     model.save(path)
-    counts = Counter({step.kernel: step.tuned for step in model.info.steps}.values())
-    facts = {"module": str(path), "tuned_kernels": counts[True], "default_kernels": counts[False]}
-    return (
-        facts,
-        f"wrote {path}: {counts[True]} kernels tuned, {counts[False]} with default schedules",
+    kernels = {step.kernel: step for step in model.info.steps}.values()
+    counts = Counter(step.origin for step in kernels)
+    facts = {f"{origin}_kernels": counts[origin] for origin in ("tuned", "borrowed", "default")}
+    line = (
+        f"wrote {path}: {counts['tuned']} kernels tuned, {counts['borrowed']} borrowed from "
+        f"similar ones, {counts['default']} with default schedules"
     )
+    if skipped := sum(step.skipped_records for step in kernels):
+        line += f"; skipped {skipped} records that no longer replay"
+    return {"module": str(path), **facts, "skipped_records": skipped}, line
 
 
 def _print(facts: dict[str, Any], text: str, as_json: bool) -> None:

@@ -28,14 +28,12 @@ def show_stage(compilation: "Compilation", stage: Stage) -> str:
         )
     parts = []
     for task, chosen in compilation.selections.items():
-        origin = "tuned" if chosen.tuned else "default"
         if stage is Stage.TRACE:
             text = chosen.schedule.trace.as_python().replace("apply_trace", task.name, 1)
         else:
             func = chosen.kernel.func if stage is Stage.TIR else chosen.schedule.func
             func = compilation.lowered[task.name] if stage is Stage.LOWERED else func
             text = replace(func, name=task.name).script()
-        parts.append(
-            f"# {chosen.kernel.variant}, {origin} schedule, calls: {task.calls}\n{text.strip()}"
-        )
+        heading = f"# {chosen.kernel.variant}, {chosen.origin} schedule, calls: {task.calls}"
+        parts.append(f"{heading}\n{text.strip()}")
     return "\n\n\n".join(parts)

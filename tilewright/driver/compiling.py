@@ -196,7 +196,9 @@ class Compilation:
     def _step_info(self, step: Step) -> StepInfo:
         task = self.workload.task_of[step]
         chosen = self.selections[task]
-        return StepInfo(task.name, chosen.kernel.variant, chosen.tuned, tuple(step.sources))
+        return StepInfo(
+            task.name, chosen.kernel.variant, chosen.origin, tuple(step.sources), chosen.skipped
+        )
 
     def _ir(self) -> bytes:
         kernels = {

@@ -1,7 +1,7 @@
 """What a module says about itself. All else in it is *pieces*: bytes, under keys that hash them."""
 
 from collections.abc import Iterable, Iterator
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -19,8 +19,9 @@ class StepInfo(msgspec.Struct, frozen=True):
 
     kernel: str
     variant: str
-    tuned: bool
+    origin: Literal["tuned", "borrowed", "default"]  # of its schedule
     sources: tuple[str, ...]  # the ONNX nodes that it came from
+    skipped_records: int = 0  # that would have been used, but no longer replay
 
 
 class Constant(msgspec.Struct, frozen=True, array_like=True):

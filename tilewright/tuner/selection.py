@@ -29,10 +29,6 @@ class Selection:
     record: Record | None = None  # if it is tuned
     skipped: int = 0  # better records that no longer replay
 
-    @property
-    def tuned(self) -> bool:
-        return self.origin == "tuned"
-
 
 def select(task: Task, database: Database) -> Selection:
     """The task's best record that still replays, or else a similar kernel's, or the default."""
