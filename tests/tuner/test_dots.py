@@ -12,6 +12,7 @@ from tests.driver.test_targets import innermost_loops
 from tilewright import te
 from tilewright.codegen import NativeCode, emit_module
 from tilewright.lower import lower_func
+from tilewright.runtime.arrays import agree
 from tilewright.schedule.dot_products import BYTES, DOT_PRODUCTS
 from tilewright.script import tir as T
 from tilewright.target import NAMED, host
@@ -115,3 +116,10 @@ def plain_loops(
 def test_plain_loops_get_the_same_schedule():
     assert "dot_8x2_int8_int8" in str(generate(plain_loops, Context(V3, 1)).trace)
     assert_exact(plain_loops, generate(plain_loops, Context(host(), 1)))
+
+
+def test_only_a_quantized_model_may_differ_by_its_noise():
+    expected = np.array([100, 0, 250], "uint8")
+    flipped, wrong = expected + np.uint8(3), expected[::-1]
+    assert agree(flipped, expected, quantized=True)
+    assert not agree(flipped, expected) and not agree(wrong, expected, quantized=True)

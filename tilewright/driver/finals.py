@@ -17,6 +17,7 @@ import numpy as np
 from tilewright.driver.compiling import Compilation
 from tilewright.driver.workload import Workload
 from tilewright.errors import RPCError
+from tilewright.ops.quantize import quantize
 from tilewright.rpc import NoDevice, Pool, Upload
 from tilewright.rpc.jobs import KEPT_BYTES, MIN_MODEL_RUNS
 from tilewright.rpc.messages import Failed, ModelParts, ProfileModels, Profiles
@@ -223,6 +224,7 @@ class Finals:
             {name: upload.stored for name, upload in uploads.items()},
             self._workload.context.threads,
             seconds,
+            quantized=any(value.op is quantize for value in self._workload.graph.values()),
         )
         patience = max(deadline, time.monotonic() + DEVICE_PATIENCE_SECONDS)
         reply = self._devices.run(job, seconds + TIMEOUT_SECONDS, patience)

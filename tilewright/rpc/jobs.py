@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -105,9 +106,9 @@ class Runner:
         inputs = {name: self._array(stored) for name, stored in job.inputs.items()}
         models = [Model(self._module(parts), job.threads) for parts in job.models]
         reference = models[0].run_tensors(inputs).values()
-        right = models[:1]
+        right, same = models[:1], partial(agree, quantized=job.quantized)
         right += [
-            m for m in models[1:] if all(map(agree, m.run_tensors(inputs).values(), reference))
+            m for m in models[1:] if all(map(same, m.run_tensors(inputs).values(), reference))
         ]
         runs: dict[Model, list[list[float]]] = {model: [] for model in right}
         while len(runs[right[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:

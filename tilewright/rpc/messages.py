@@ -60,6 +60,7 @@ class ProfileModels(Message, frozen=True):
     inputs: dict[str, Stored]
     threads: int
     seconds: float
+    quantized: bool = False  # whether the model rounds its activations, so that builds differ more
 
 
 Job: TypeAlias = Describe | RunKernel | ProfileModels

@@ -19,6 +19,7 @@ Array: TypeAlias = NDArray[Any]
 HUGE_PAGE = 2 << 20
 SMALL_BYTES = 16384
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+_FLIPS = 0.2
 _DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -133,14 +134,17 @@ def sample_array(rng: "np.random.Generator", shape: tuple[int, ...], dtype: str)
     return np.ones(shape, numpy_dtype(dtype))
 
 
-def agree(actual: Array, expected: Array) -> bool:
+def agree(actual: Array, expected: Array, quantized: bool = False) -> bool:
     """Whether two results differ by no more than reordered sums explain.
 
     For float32 that is 1e-4 of the largest expected magnitude. Integers must be equal.
+    In a `quantized` model such a difference flips roundings, which grows to its own noise.
     """
     if actual.shape != expected.shape or np.array_equal(actual, expected):
         return actual.shape == expected.shape
-    if (tolerance := _TOLERANCES.get(expected.dtype.name)) is None:
+    if quantized:
+        actual, expected, tolerance = actual.astype(float), expected.astype(float), _FLIPS
+    elif not (tolerance := _TOLERANCES.get(expected.dtype.name, 0)):
         return False
     finite = np.isfinite(expected)
     if not finite.all():
