@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.errors import ModelError, ShapeError
 from tilewright.graph.actions import Branch, Loop
 from tilewright.graph.containers import Item, joined
-from tilewright.graph.data_sizes import can_decide, decided, named
+from tilewright.graph.data_sizes import can_decide, decided, loosened, named
 from tilewright.graph.ir import Graph, Value, apply, constant, in_order, literal, with_inputs
 from tilewright.graph.meeting import Meeting, UnlikeError, outline
 from tilewright.graph.region import Region, building, current_region
@@ -148,6 +148,7 @@ def repeat(
     fixed. So what does not vary stays known, whatever the file declares.
     """
     meeting, count, retries = Meeting(), Var("count"), 0
+    loosened(count)
     forms = list(map(meeting.form, carried, carried))
     while True:
         if (body := _new_body(retries)).region.retries > MOST_RETRIES:

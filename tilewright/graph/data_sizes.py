@@ -41,17 +41,16 @@ def named(formula: Expr, name: str) -> Expr:
     if not (formula := simplify(formula)).operands:
         return formula
 
-    def define() -> Var:
+    def define() -> Expr:
         current_region().actions.append(Define(sizes=(size := Var(name),), formulas=(formula,)))
-        return size
+        return size if formula.vars.isdisjoint(current_region().loose) else loosened(size)
 
     return once(formula, define)
 
 
 def loosened(extent: Expr) -> Expr:
-    """`extent`, which broadcasts from now on when it is 1. It may not mention an input's size."""
-    if isinstance(extent, Var):
-        current_region().loose.add(extent)
+    """`extent`, made of data alone. Any extent that mentions it now broadcasts when it is 1."""
+    current_region().loose.update(extent.vars)
     return extent
 
 

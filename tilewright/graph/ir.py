@@ -237,7 +237,7 @@ def apply(op: Operator, *operands: Value | float, **attrs: Any) -> Value:
 
 
 def _is_loose(extent: Expr) -> bool:
-    return bool(extent.vars) and extent.vars <= loose_sizes()
+    return not extent.vars.isdisjoint(loose_sizes())
 
 
 def loose_broadcast(*shapes: Shape) -> Shape:

@@ -22,15 +22,14 @@ def sizes_of(value: Value, what: str) -> Shape:
     """The cells of a tensor of integers, which may be negative."""
     if static(value.shape) is None:  # then so is the rank of what it describes
         value = constant_of(value, what)
-    return tuple(map(as_index, cells_as_sizes(value)))
+    return tuple(as_index(loosened(x) if is_read(x) else x) for x in cells_as_sizes(value))
 
 
 def extents_of(value: Value, what: str) -> Shape:
     """The cells of a tensor of integers that must not be negative."""
     message = f"{what} must not be negative"
     return tuple(
-        loosened(unsigned(cell, message)) if is_read(cell) else cell
-        for cell in sizes_of(value, what)
+        unsigned(cell, message) if is_read(cell) else cell for cell in sizes_of(value, what)
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from tilewright.errors import ModelError
-from tilewright.graph.data_sizes import is_read, loosened, named
+from tilewright.graph.data_sizes import is_read, named
 from tilewright.graph.ir import Value, apply, constant, loose_broadcast, stretched
 from tilewright.graph.layout import reshaped, transposed
 from tilewright.ops import movement
@@ -43,7 +43,7 @@ def _resolved(x: Value, cells: Shape, allowzero: bool) -> list[Expr]:
     expect(inferred <= minimum(known, 1), "the extent -1 cannot be inferred from the others")
     rest = cell_count(x.shape) // maximum(known, 1)
     return [
-        loosened(named(select(cell < 0, rest, extent), "extent"))
+        named(select(cell < 0, rest, extent), "extent")
         if is_read(cell)
         else simplify(select(cell < 0, rest, extent))
         for cell, extent in zip(cells, given, strict=True)
@@ -178,6 +178,10 @@ def pad(
     along = [axis_in(x.ndim, a) for a in integers_of(axes, "the axes")] if axes else range(x.ndim)
     pairs = zip(widths[: len(along)], widths[len(along) :], strict=True)
     borders: dict[int, tuple[Expr, Expr]] = dict(zip(along, pairs, strict=True))
+    for axis, (before, after) in borders.items():
+        if is_read(before) or is_read(after):  # one size, or the count of cells has too many terms
+            expect((whole := x.shape[axis] + before + after) >= 0, "padding leaves no extent")
+            borders[axis] = before, simplify(named(whole, "padded") - x.shape[axis] - before)
     if mode == "constant":
         fill = reshaped(fill, ()) if fill else constant(0, x.dtype)
         every = tuple(borders.get(axis, (ZERO, ZERO)) for axis in range(x.ndim))
