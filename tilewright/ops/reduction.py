@@ -110,10 +110,25 @@ def exponentials(x: Tensor, axis: int, zero_hidden: bool = False) -> Tensor:
     return stage("exp", x.shape, term)
 
 
+def _half_softmax(terms: Tensor, axis: int) -> Tensor:
+    """The terms and their sum are rounded, as in ONNX's definition, unless the sum overflows."""
+    terms = narrowed(terms, "float16")
+    total = _reduce("sum", "+", terms, [axis])
+
+    def share(*at: Expr) -> Expr:
+        exact = total[replaced(at, axis, ZERO)]
+        divisor = select(exact.astype("float16") < math.inf, exact.astype("float16"), exact)
+        return (terms[at] / divisor).astype("float16")
+
+    return stage("softmax", terms.shape, share)
+
+
 @operator(Kind.REDUCTION)
 def softmax(x: Tensor, *, axes: tuple[int]) -> Tensor:
     (axis,) = axes
     terms = exponentials(x, axis)
+    if x.dtype == "float16":
+        return _half_softmax(terms, axis)
     total = _reduce("sum", "+", terms, axes)
     scale = stage("reciprocal", total.shape, lambda *at: 1 / total[at])
     shares = stage("softmax", x.shape, lambda *at: terms[at] * scale[replaced(at, axis, ZERO)])
