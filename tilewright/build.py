@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.codegen import NativeCode, emit_module
 from tilewright.errors import ArgumentError
 from tilewright.lower import lower
 from tilewright.runtime.abi import Parameter, Signature
-from tilewright.runtime.function import Function, Timing, time_calls
-from tilewright.runtime.loader import Library
+from tilewright.runtime.function import Function, Timing, load_functions
 from tilewright.runtime.threads import thread_count
 from tilewright.target import Target, resolve
 from tilewright.tir import Address, Buffer, Const, Evaluate, Expr, IRModule, PrimFunc, Var
@@ -17,6 +16,10 @@ from tilewright.tir.access import accesses
 from tilewright.tir.expr import ZERO
 from tilewright.tir.intrinsics import call_kernel, require
 from tilewright.tir.stmt import seq
+
+if TYPE_CHECKING:
+    from tilewright.codegen.gpu.host import GpuCode
+    from tilewright.runtime.gpu.function import GpuFunction
 
 
 def build(
@@ -40,16 +43,23 @@ class BuiltModule:
             functions[entry_name] = entry
             self.signatures[name] = _signature(entry_name, func, entry)
         entries = [signature.name for signature in self.signatures.values()]
-        self._native = NativeCode(emit_module(functions, target, entries), target)
+        self._native: NativeCode | GpuCode
+        if target.gpu:
+            from tilewright.codegen.gpu import host
+
+            self._native = host.GpuCode(functions, target)
+        else:
+            self._native = NativeCode(emit_module(functions, target, entries), target)
         self.object_file = self._native.object_file()
 
     @cached_property
-    def _library(self) -> Library:
-        return Library(self.object_file, self.target)
+    def _function(self) -> "Callable[[Signature], Function | GpuFunction]":
+        """What makes the function of a signature, from code that is loaded once."""
+        return load_functions(self.object_file, self.target, self.threads)
 
     @cached_property
-    def _main(self) -> Function:
-        return Function(self._library, self.signature(None), self.threads)
+    def _main(self) -> "Function | GpuFunction":
+        return self._function(self.signature(None))
 
     def signature(self, name: str | None) -> Signature:
         """Of the function `name`, or with None of the one that a call reaches."""
@@ -59,8 +69,8 @@ class BuiltModule:
             raise ArgumentError(f"there is no function {name!r}, only {', '.join(self.signatures)}")
         return self.signatures[name]
 
-    def __getitem__(self, name: str) -> Function:
-        return Function(self._library, self.signature(name), self.threads)
+    def __getitem__(self, name: str) -> "Function | GpuFunction":
+        return self._function(self.signature(name))
 
     def __call__(self, *arguments: object) -> None:
         self._main(*arguments)
@@ -75,12 +85,10 @@ class BuiltModule:
     ) -> Callable[..., Timing]:
         """A function of the same arguments that times the call. `dev` is ignored."""
         function = self._main if func_name is None else self[func_name]
-        return lambda *arguments: time_calls(
-            function.bind(*arguments), number, repeat, min_repeat_ms
-        )
+        return lambda *arguments: function.time(arguments, number, repeat, min_repeat_ms)
 
     def get_source(self, fmt: str = "ll") -> str:
-        """The optimized LLVM IR ("ll") or the assembly ("asm")."""
+        """The optimized LLVM IR ("ll") or the assembly ("asm"), which may be PTX or WGSL."""
         if fmt not in ("ll", "asm"):
             raise ArgumentError(f'the formats are "ll" and "asm", not {fmt!r}')
         return self._native.llvm_ir() if fmt == "ll" else self._native.assembly()

@@ -37,5 +37,9 @@ class ExecutionError(Error):
     """A program stopped while running, as on an index out of range."""
 
 
+class DeviceError(Error):
+    """There is no GPU to use: its driver, its Python package or the device itself is missing."""
+
+
 class RPCError(Error):
     """A device could not be reached, or could not do a job."""

@@ -36,14 +36,28 @@ _MACHINE = os.uname().machine.replace("arm64", "aarch64")
 
 
 @dataclass(frozen=True)
+class GPU:
+    """What one kernel may use of a GPU."""
+
+    api: str  # "vulkan" or "cuda"
+    multiprocessors: int
+    threads: int  # in one block
+    threads_by_axis: tuple[int, int, int]
+    shared_bytes: int
+    buffers: int
+    tf32: bool = False  # whether the user lets float32 products run on tensor cores
+
+
+@dataclass(frozen=True)
 class Target:
-    """A CPU to generate code for."""
+    """A CPU or a GPU to generate code for. For a GPU, `cpu` is its name."""
 
     triple: str
     cpu: str
     features: tuple[str, ...]  # LLVM's names, sorted
     l1_bytes: int = 32 * KIB  # data cache of one core
     l2_bytes: int = 512 * KIB
+    gpu: GPU | None = None
 
     @property
     def architecture(self) -> str:
@@ -72,12 +86,14 @@ class Target:
     @property
     def identity(self) -> str:
         """Text that is equal for devices whose measured times can stand for each other."""
+        if self.gpu:
+            return f"{self.gpu.api} {self.cpu} {self.gpu.multiprocessors}" + " tf32" * self.gpu.tf32
         return f"{self.architecture} {self.cpu} {self.l1_bytes} {self.l2_bytes} " + ",".join(
             self.features
         )
 
     def lacks(self, needed: "Target") -> list[str]:
-        """What code built for `needed` may use that this CPU does not have."""
+        """What code built for `needed` may use that this device does not have."""
         if needed.architecture != self.architecture:
             return [needed.architecture]
         return sorted(set(needed.features) - set(self.features))
@@ -109,6 +125,49 @@ NAMED = {
 }
 
 
+def _cuda(name: str, capability: int, multiprocessors: int) -> Target:
+    levels = [f"sm_{level}" for level in (70, 80, 90) if level <= capability]
+    features = ("mma", *levels) if capability >= 80 else tuple(levels)
+    gpu = GPU("cuda", multiprocessors, 1024, (1024, 1024, 64), 48 * KIB, 400)
+    return Target("nvptx64-nvidia-cuda", name, features, gpu=gpu)
+
+
+# GPUs to compile for where there is none. The first has the limits that WebGPU guarantees.
+NAMED_GPUS = {
+    "vulkan-generic": Target(
+        "vulkan", "vulkan-generic", (), gpu=GPU("vulkan", 32, 256, (256, 256, 64), 16 * KIB, 8)
+    ),
+    "cuda-sm_80": _cuda("sm_80", 80, 108),
+    "cuda-sm_90": _cuda("sm_90", 90, 132),
+}
+GPU_APIS = ("vulkan", "cuda")
+
+
+@cache
+def local_gpu(api: str) -> Target:
+    """The GPU that this machine reaches through one of `GPU_APIS`."""
+    from tilewright.gpu_drivers import cuda_driver, wgpu_device
+
+    if api == "cuda":
+        driver = cuda_driver()
+        name = driver.call("cuDeviceGetName", 256, driver.device).partition(b"\0")[0].decode()
+        major, minor = (driver.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        return _cuda(name, major * 10 + minor, driver.attribute("MULTIPROCESSOR_COUNT"))
+    device = wgpu_device()
+    info, limits = device.adapter.info, device.limits
+    x, y, z = (limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz")
+    gpu = GPU(
+        api,
+        # wgpu does not count them, so take a typical number for the kind of device.
+        {"CPU": 1, "IntegratedGPU": 12}.get(info["adapter_type"], 48),
+        limits["max-compute-invocations-per-workgroup"],
+        (x, y, z),
+        limits["max-compute-workgroup-storage-size"],
+        limits["max-storage-buffers-per-shader-stage"],
+    )
+    return Target(api, f"{info['device']} via {info['backend_type']}", (), gpu=gpu)
+
+
 @cache
 def host() -> Target:
     """The CPU of this machine."""
@@ -126,6 +185,8 @@ def host() -> Target:
 
 def lacking_here(needed: Target) -> list[str]:
     """What code built for `needed` may use that this machine does not have."""
+    if needed.gpu:
+        return local_gpu(needed.gpu.api).lacks(needed)
     if needed.architecture != _MACHINE:
         return [needed.architecture]
     # LLVM is slow to import, so it is asked only about what the C library does not vouch for.
@@ -167,11 +228,19 @@ def _data_caches() -> dict[int, int]:
 
 
 def resolve(target: "Target | str | None") -> Target:
-    """The target that a user named. None, "host" and "llvm" mean this machine."""
+    """The target that a user named. None, "host" and "llvm" mean this machine's CPU."""
     if isinstance(target, Target):
         return target
     if target in (None, "host", "llvm"):
         return host()
-    if target not in NAMED:
-        raise ArgumentError(f"unknown target {target!r}; the targets are host, {', '.join(NAMED)}")
-    return NAMED[target]
+    if target in GPU_APIS:
+        return local_gpu(target)
+    if isinstance(target, str) and target.endswith("+tf32"):
+        plain = resolve(target.removesuffix("+tf32"))
+        if not plain.gpu or "mma" not in plain.features:
+            raise ArgumentError(f"{plain.cpu} has no tensor cores for TF32")
+        return replace(plain, gpu=replace(plain.gpu, tf32=True))
+    if target not in (named := NAMED | NAMED_GPUS):
+        known = ", ".join(["host", *GPU_APIS, *named])
+        raise ArgumentError(f"unknown target {target!r}; the targets are {known}")
+    return named[target]

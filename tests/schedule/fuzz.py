@@ -24,6 +24,7 @@ from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule, Trace
 from tilewright.schedule.state import CONCURRENT
 from tilewright.schedule.trace import PRIMITIVES
+from tilewright.tir.threads import THREAD, is_bound, reducing_along
 from tilewright.tir.visit import find_all, rewrite, substitute
 
 SCHEDULES_PER_PROGRAM = 4
@@ -59,11 +60,16 @@ def random_schedule(func, seed):
     return sch
 
 
+def is_folded(loop):
+    """Whether it is a reduction across threads, whose init needs its first step to come first."""
+    return is_bound(loop, THREAD) and reducing_along(loop)
+
+
 def backwards(func):
     """The function with its concurrent loops running from the end, which exposes a race."""
 
     def change(stmt):
-        if isinstance(stmt, tir.For) and stmt.kind in CONCURRENT:
+        if isinstance(stmt, tir.For) and stmt.kind in CONCURRENT and not is_folded(stmt):
             return replace(stmt, body=substitute(stmt.body, {stmt.var: stmt.extent - 1 - stmt.var}))
         return stmt
 

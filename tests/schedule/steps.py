@@ -222,6 +222,10 @@ class Steps:
         loops = self.sch.get_loops(self.block(lambda b: len(b.axes) > 2))
         self.sch.rfactor(self.pick(loops[1:]), self.pick([0, 1, -1]))
 
+    def try_as_matmul(self):
+        tile = [self.pick([1, 2, 4]) for _ in range(3)]
+        self.sch.as_matmul(self.reduction(), tile, self.pick([1, 1, 2]))
+
     def try_set_scope(self):
         self.sch.set_scope(*self.operand("write"), self.scope())
 

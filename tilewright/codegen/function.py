@@ -45,7 +45,7 @@ def emit_module(functions: Mapping[str, PrimFunc], target: Target, entries: Iter
     """LLVM IR for lowered functions. Those in `entries` can be called as `runtime/abi.py` says."""
     module = ModuleText(target)
     for name, func in functions.items():
-        emitter = _FunctionEmitter(module, function_symbol(name), Analyzer.of(func))
+        emitter = FunctionEmitter(module, function_symbol(name), Analyzer.of(func))
         parameters = [emitter.out.fresh(_type(item)) for item in (*func.params, *func.sizes)]
         for item, value in zip((*func.params, *func.sizes), parameters, strict=True):
             emitter.out.remember(item, value)
@@ -73,7 +73,7 @@ def _emit_entry(module: ModuleText, name: str, func: PrimFunc) -> None:
     out.finish(entry_symbol(name), [THREADS, slots])
 
 
-class _FunctionEmitter(ExprEmitter):
+class FunctionEmitter(ExprEmitter):
     def __init__(self, module: ModuleText, symbol: str, analyzer: Analyzer) -> None:
         super().__init__(Builder(module), analyzer)
         self.symbol = symbol
@@ -179,7 +179,7 @@ class _FunctionEmitter(ExprEmitter):
         layout = "{" + ", ".join(["i64", *map(_type, captured)]) + "}"
 
         self._tasks += 1
-        task = _FunctionEmitter(out.module, f"{self.symbol}.task{self._tasks}", self.analyzer)
+        task = FunctionEmitter(out.module, f"{self.symbol}.task{self._tasks}", self.analyzer)
         shared, begin, end = Value("ptr", "%closure"), Value("i64", "%begin"), Value("i64", "%end")
         closure = out.stack_slot(layout)
         out.effect(f"store {THREADS}, {closure}")
@@ -219,14 +219,14 @@ def _hints(loop: For) -> dict[str, int | None]:
     return hints
 
 
-_HANDLERS: dict[type, Callable[[_FunctionEmitter, Any], object]] = {
-    Seq: _FunctionEmitter._sequence,
-    Store: _FunctionEmitter._store,
-    Let: _FunctionEmitter._let,
-    Allocate: _FunctionEmitter._allocate,
-    Evaluate: _FunctionEmitter._evaluate,
+_HANDLERS: dict[type, Callable[[FunctionEmitter, Any], object]] = {
+    Seq: FunctionEmitter._sequence,
+    Store: FunctionEmitter._store,
+    Let: FunctionEmitter._let,
+    Allocate: FunctionEmitter._allocate,
+    Evaluate: FunctionEmitter._evaluate,
     Attr: lambda emitter, stmt: emitter.emit(stmt.body),
-    If: _FunctionEmitter._if,
-    While: _FunctionEmitter._while,
-    For: _FunctionEmitter._for,
+    If: FunctionEmitter._if,
+    While: FunctionEmitter._while,
+    For: FunctionEmitter._for,
 }

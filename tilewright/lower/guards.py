@@ -80,7 +80,7 @@ def _hoist(stmt: Stmt, lanes: set[Var]) -> Stmt:
 
 def _hoist_from_loop(loop: For, lanes: set[Var]) -> Stmt:
     guards, body = peel(loop.body)
-    if not guards or loop.kind is LoopKind.PARALLEL:  # nested ones must stay directly nested
+    if not guards or loop.kind is LoopKind.PARALLEL or loop.thread:  # they stay directly nested
         return loop
     outside, inside, extent = [], [], loop.extent
     for guard in guards:

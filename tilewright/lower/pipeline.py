@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 
 from tilewright.errors import ProgramError
 from tilewright.lower.blocks import bind_block_axes, lower_opaque_block
@@ -80,7 +81,8 @@ def lower_func(func: PrimFunc, target: Target) -> PrimFunc:
 
 
 def _steps(context: PassContext, target: Target) -> Iterator[tuple[str, UserPass]]:
-    steps = [(step.phase, step.name, partial(step, target=target)) for step in PASSES]
+    passes = import_module("tilewright.lower.gpu").PASSES if target.gpu else PASSES
+    steps = [(step.phase, step.name, partial(step, target=target)) for step in passes]
     for phase, function in context.user_passes:
         name = getattr(function, "__name__", type(function).__name__)
         steps.append((phase, name, partial(_run_user_pass, function, name)))

@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +13,10 @@ from tilewright.errors import ArgumentError
 from tilewright.runtime.abi import Parameter, Signature
 from tilewright.runtime.arrays import Array, address, as_array, bind_shape, dense, numpy_dtype
 from tilewright.runtime.loader import Library
+from tilewright.target import Target
+
+if TYPE_CHECKING:
+    from tilewright.runtime.gpu.function import GpuFunction
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,11 @@ class Function:
     def __call__(self, *arguments: object) -> None:
         self.bind(*arguments)()
 
+    def time(
+        self, arguments: Sequence[object], number: int, repeat: int, min_repeat_ms: float
+    ) -> Timing:
+        return time_calls(self.bind(*arguments), number, repeat, min_repeat_ms)
+
     def bind(self, *arguments: object) -> Callable[[], None]:
         """Check the arguments once, and return what makes the call."""
         parameters = self.signature.parameters
@@ -99,6 +110,17 @@ class Function:
                 given[place][...] = passed[place]
 
         return call
+
+
+def load_functions(
+    code: bytes, target: Target, threads: int
+) -> "Callable[[Signature], Function | GpuFunction]":
+    """Load compiled code. The result gives its function of a signature."""
+    if target.gpu:
+        from tilewright.runtime.gpu import executor, function
+
+        return partial(function.GpuFunction, executor.Executor(code, target))
+    return partial(Function, Library(code, target), threads=threads)
 
 
 def check_count(signature: Signature, arguments: Sequence[object]) -> None:

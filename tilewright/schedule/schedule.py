@@ -16,6 +16,7 @@ from tilewright.schedule.primitives import (
     lookup,
     loops,
     marks,
+    matmul,
     padding,
     pieces,
     producers,
@@ -157,5 +158,6 @@ class Schedule(State):
 
     infer_blocks = inference.infer_blocks
 
+    as_matmul = matmul.as_matmul
     blockize = blocks.blockize
     tensorize = intrinsics.tensorize

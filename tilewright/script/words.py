@@ -36,6 +36,7 @@ from tilewright.tir.expr import (
 )
 from tilewright.tir.intrinsics import maths
 from tilewright.tir.stmt import AxisKind, Evaluate, LoopKind
+from tilewright.tir.threads import barrier
 
 
 @dataclass(frozen=True, slots=True)
@@ -274,6 +275,7 @@ WORDS: dict[str, Any] = {
     "attr": forms.attr,
     **dict.fromkeys(("LetStmt", "bind"), forms.Binding),
     "meta_var": forms.Constant,
+    "tvm_storage_sync": lambda scope="shared", dtype=None: barrier().value,
     "evaluate": lambda value: Evaluate(as_expr(value)),
 }
 T = Namespace("T", WORDS)

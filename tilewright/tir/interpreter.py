@@ -12,6 +12,7 @@ from tilewright.tir import dtypes
 from tilewright.tir.expr import Buffer, Const, Expr, Var
 from tilewright.tir.interpreter_expr import MASK, Code, ExprCompiler, Frame, active_lanes, each_lane
 from tilewright.tir.interpreter_scalars import check_supported, to_cells
+from tilewright.tir.interpreter_threads import bound_loop
 from tilewright.tir.stmt import (
     Allocate,
     Attr,
@@ -28,6 +29,7 @@ from tilewright.tir.stmt import (
     Store,
     While,
 )
+from tilewright.tir.threads import is_barrier, is_bound
 from tilewright.tir.verify import verify
 
 
@@ -35,11 +37,12 @@ def interpret(program: PrimFunc | IRModule, *args: Any) -> None:
     """Run a function, or a module's `main`, on arrays and scalars. Arrays are written in place.
 
     An access out of range, a read of an unwritten cell, a block axis outside its extent, an
-    integer division by zero and a failed check each raise an `ExecutionError`.
+    integer division by zero and a failed check each raise an `ExecutionError`. So do a race
+    between the iterations of a bound loop, and a barrier that only some threads reach.
     """
     func = _entry(IRModule.from_expr(program))
     verify(func)
-    compiler = _Compiler()
+    compiler = StmtCompiler()
     run = compiler.statement(func.body)
     with np.errstate(all="ignore"):
         arrays = compiler.bind(func, args)
@@ -83,7 +86,7 @@ def _array(param: Buffer, value: Any, written: bool) -> np.ndarray:
     return array
 
 
-class _Compiler(ExprCompiler):
+class StmtCompiler(ExprCompiler):
     def __init__(self) -> None:
         super().__init__()
         self.written: set[Buffer] = set()
@@ -115,6 +118,8 @@ class _Compiler(ExprCompiler):
         return arrays
 
     def statement(self, stmt: Stmt) -> Code:
+        if is_barrier(stmt):  # outside every thread loop, where there is nobody to wait for
+            return lambda frame: None
         return _HANDLERS[type(stmt)](self, stmt)
 
     def _lanes(self, expr: Expr) -> Code:
@@ -131,6 +136,8 @@ class _Compiler(ExprCompiler):
         return vector
 
     def _for(self, loop: For) -> Code:
+        if is_bound(loop):
+            return bound_loop(self, loop)
         slot, extent, body = self.slot(loop.var), self.expr(loop.extent), self.statement(loop.body)
 
         def run(frame: Frame) -> None:
@@ -234,15 +241,15 @@ class _Compiler(ExprCompiler):
         return run
 
 
-_HANDLERS: dict[type, Callable[[_Compiler, Any], Code]] = {
-    For: _Compiler._for,
-    While: _Compiler._while,
-    If: _Compiler._if,
-    Seq: _Compiler._seq,
-    Store: _Compiler._store,
-    Let: _Compiler._let,
+_HANDLERS: dict[type, Callable[[StmtCompiler, Any], Code]] = {
+    For: StmtCompiler._for,
+    While: StmtCompiler._while,
+    If: StmtCompiler._if,
+    Seq: StmtCompiler._seq,
+    Store: StmtCompiler._store,
+    Let: StmtCompiler._let,
     Evaluate: lambda compiler, stmt: compiler._lanes(stmt.value),
-    Allocate: _Compiler._allocate,
+    Allocate: StmtCompiler._allocate,
     Attr: lambda compiler, stmt: compiler.statement(stmt.body),
-    Block: _Compiler._block,
+    Block: StmtCompiler._block,
 }

@@ -44,7 +44,7 @@ _PURE_IN_C = {"abs", "labs", "llabs"} | {
 
 def is_opaque(call: Call) -> bool:
     """Whether we cannot see into a call, and so must neither drop, repeat nor reorder it."""
-    return call.op == "kernel" or (call.op == "extern" and call.text not in _PURE_IN_C)
+    return call.op in ("kernel", "barrier") or (call.op == "extern" and call.text not in _PURE_IN_C)
 
 
 def maths(op: str, *operands: ExprLike) -> Expr:

@@ -183,6 +183,10 @@ class _Verifier:
                     )
             case Call("extern" | "llvm" | "kernel") if call.text:
                 pass
+            case Call("barrier", ()):
+                pass
+            case Call("mma", operands) if len(operands) in (10, 20):
+                _expect("float32", "an accumulator of mma", *operands[-4:])
             case _:
                 raise MalformedError(f"unknown call {call.op!r} of {len(call.operands)} operands")
 

@@ -5,6 +5,7 @@ default schedule.
 """
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Protocol
 
 from tilewright.schedule import Schedule
@@ -51,6 +52,8 @@ def generate(
     sch = Schedule(func, decide=decide)
     if func.attrs.get(SCHEDULED):
         return sch
-    for rule in RULES if rules is None else rules:
+    if rules is None:
+        rules = import_module("tilewright.tuner.gpu").RULES if context.target.gpu else RULES
+    for rule in rules:
         rule(sch, context)
     return sch

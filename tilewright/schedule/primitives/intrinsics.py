@@ -16,6 +16,7 @@ from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import namer
 from tilewright.schedule.stages import with_axes
 from tilewright.schedule.state import State, primitive
+from tilewright.schedule.tensor_cores import mma_intrinsics
 from tilewright.tir.access import assumes_dense
 from tilewright.tir.dependence import TENSORIZED
 from tilewright.tir.expr import Address, Buffer, Call, Const, Expr
@@ -55,6 +56,9 @@ class TensorIntrin:
 
     @staticmethod
     def get(name: str, allow_missing: bool = False) -> TensorIntrin | None:
+        if name not in TensorIntrin._registered and str(name).startswith("mma_"):
+            for built_in, functions in mma_intrinsics().items():
+                TensorIntrin._registered.setdefault(built_in, TensorIntrin(*functions))
         if name not in TensorIntrin._registered and not allow_missing:
             raise ArgumentError(f"no intrinsic is registered as {name!r}")
         return TensorIntrin._registered.get(name)

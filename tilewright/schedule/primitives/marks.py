@@ -9,14 +9,29 @@ import numpy as np
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.state import CONCURRENT, State, primitive
-from tilewright.tir.dependence import TENSORIZED, buffers_used, carried_by
-from tilewright.tir.stmt import For, LoopKind
+from tilewright.tir.access import accesses
+from tilewright.tir.dependence import TENSORIZED, accumulation, buffers_used, carried_by
+from tilewright.tir.expr import Buffer
+from tilewright.tir.stmt import For, LoopKind, Store
+from tilewright.tir.threads import THREAD, reducing_along
+
+
+def _folded(loop: For) -> list[Buffer]:
+    """The buffers into which one block, and nothing else, accumulates along `loop`."""
+    return [
+        store.buffer
+        for block in reducing_along(loop)
+        if isinstance(store := block.body, Store)
+        and accumulation(store)
+        and len(accesses(loop, store.buffer)) == len(accesses(block, store.buffer))
+    ]
 
 
 def _set_kind(sch: State, handle: LoopRV, kind: LoopKind, thread: str = "") -> None:
     site = sch.loop(handle)
     loop = site.node
-    if kind in CONCURRENT and (buffer := carried_by(loop, site.analyzer(), buffers_used(loop)[1])):
+    written = buffers_used(loop)[1].keys() - (_folded(loop) if thread.startswith(THREAD) else ())
+    if kind in CONCURRENT and (buffer := carried_by(loop, site.analyzer(), written)):
         raise Refusal(
             "different iterations of {loop} may touch one cell of {buffer}, and one may write it",
             hint="choose a spatial loop, or rfactor the reduction first",
@@ -61,7 +76,9 @@ def bind(sch: State, loop: LoopRV, thread_axis: str) -> None:
 
         for i in range(n): S   ->   for i in thread_binding(n, thread="threadIdx.x"): S
 
-    No two iterations may touch a cell that one writes.
+    No two iterations may touch a cell that one writes, except that a reduction loop may be bound
+    to threadIdx: the threads then fold their partial results. Under a loop of the same axis, as in
+    a cooperative fetch, the threads share the loop's work.
     """
     if not re.fullmatch(r"(blockIdx|threadIdx|vthread)\.[xyz]|vthread", str(thread_axis)):
         raise Refusal(

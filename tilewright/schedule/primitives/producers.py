@@ -1,6 +1,7 @@
 """Moving a producer under a loop of its consumers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.moves import (
@@ -33,6 +34,7 @@ from tilewright.tir.expr import Expr, Var
 from tilewright.tir.footprint import Footprint, extents_of
 from tilewright.tir.solve import solve, solved_vars
 from tilewright.tir.stmt import AxisKind, Block, For, PrimFunc
+from tilewright.tir.threads import SHARED, THREAD, is_bound
 from tilewright.tir.visit import walk
 
 ROOT, INLINE = "stay where it is", "be inlined"  # what a sampled location may be, besides a loop
@@ -55,6 +57,8 @@ def compute_at(
     Every consumer must be under `loop`. The buffer's allocation moves into the loop, so tiles that
     overlap are private to their iterations. `index` is the place among the loop's statements: -1
     for the last that is legal, -2 for the first.
+
+    For a buffer of the scope "shared", the part is what all the threads around `loop` read.
     """
     location = sch.targets.get(loop, ("", None))[1] if isinstance(loop, LoopRV) else None
     if isinstance(location, str):
@@ -67,7 +71,7 @@ def compute_at(
     require_served(stage, depth)
 
     inside = target.child(target.node.body).analyzer()
-    needed, before = _needed(stage, target.node, inside), stage.instances(depth)
+    needed, before = _needed(stage, target, inside), stage.instances(depth)
     extents = [axis.extent for axis in stage.block.axes]
     limits = [] if before.is_whole(extents, inside) else constraints(before, needed.indices)
     if limits:
@@ -116,15 +120,18 @@ def _place(stage: Stage, target: Site[For], index: int) -> int:
     return place
 
 
-def _needed(stage: Stage, loop: For, analyzer: Analyzer) -> Footprint:
-    """A box around the instances whose cells one iteration of `loop` reads."""
-    block = stage.block
+def _needed(stage: Stage, target: Site[For], analyzer: Analyzer) -> Footprint:
+    """A box around the instances whose cells one iteration of `target` reads."""
+    block, loop = stage.block, target.node
+    threads = [stmt for stmt in target.path[target.scope_depth + 1 :] if is_bound(stmt, THREAD)]
     own = set(walk(block))
     spans: list[list[Span | None]] = [[] for _ in block.axes]
     for buffer in stage.outputs:
         writes = [access for access in accesses(unbound(block), buffer) if access.writes]
         distinct = {(write.indices, write.loops): write for write in writes}.values()
         for read in known_accesses(loop.body, buffer):
+            if buffer.scope == SHARED:
+                read = replace(read, loops=(*threads, *read.loops))
             for write in distinct if read.stmt not in own else ():
                 values = _writer_of(stage, write, read, analyzer)
                 for axis, along in zip(block.axes, spans, strict=True):

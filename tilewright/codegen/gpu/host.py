@@ -1,0 +1,174 @@
+"""Splitting a lowered function into its kernels, and the routine that the host runs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from tilewright.codegen.gpu.interface import Interface
+from tilewright.codegen.gpu.ptx import emit_llvm, emit_ptx
+from tilewright.codegen.gpu.wgsl import emit_wgsl
+from tilewright.errors import ArgumentError, ProgramError
+from tilewright.lower.gpu.limits import kernels_in
+from tilewright.runtime.gpu.bundle import (
+    OPERATORS,
+    Check,
+    Formula,
+    Invoke,
+    Launch,
+    Repeat,
+    Reserve,
+    Shader,
+    Step,
+    encode,
+    shaders,
+)
+from tilewright.target import Target
+from tilewright.tir import (
+    Address,
+    Allocate,
+    Analyzer,
+    Attr,
+    Binary,
+    Buffer,
+    Call,
+    Cast,
+    Const,
+    Evaluate,
+    Expr,
+    For,
+    If,
+    PrimFunc,
+    Select,
+    Seq,
+    Stmt,
+    Var,
+    dtypes,
+)
+from tilewright.tir.expr import TRUE, negate
+from tilewright.tir.intrinsics import product
+from tilewright.tir.threads import is_bound
+from tilewright.tir.visit import subexpressions
+
+
+class Formulas:
+    """Writes expressions for the host. `values` numbers the variables that it knows."""
+
+    def __init__(self, variables: Iterable[Var]) -> None:
+        self.values = {var: place for place, var in enumerate(variables)}
+
+    def __call__(self, expr: Expr) -> Formula:
+        operands = (token for operand in expr.operands for token in self(operand))
+        match expr:
+            case Var():
+                return (f"${self.values[expr]}",)
+            case Const(value) if not dtypes.is_float(expr.dtype):
+                return (int(value),)
+            case Binary(op) if op in OPERATORS and expr.dtype in (dtypes.INDEX, dtypes.BOOL):
+                return (*operands, op)
+            case Select():
+                return (*operands, "?")
+            case Cast(value=value) if expr.dtype == dtypes.INDEX and dtypes.bits(value.dtype) < 64:
+                if not dtypes.is_float(value.dtype):
+                    return self(value)
+            case Call("require", (value, _)):
+                return self(value)
+        raise ProgramError(f"the host cannot work out `{expr}` before it launches a kernel")
+
+    def checks(self, expr: Expr) -> list[Check]:
+        """The checks inside `expr`, which its formula leaves out."""
+        calls = (x for x in subexpressions(expr) if isinstance(x, Call) and x.op == "require")
+        return [Check(self(call.operands[1]), call.text) for call in calls]
+
+
+class GpuCode:
+    """Lowered functions as a bundle. A routine takes its function's buffers and its variables."""
+
+    def __init__(self, functions: Mapping[str, PrimFunc], target: Target) -> None:
+        self._functions, self._target = functions, target
+        self.bundle = {
+            name: tuple(_Host(func, target).steps(func.body, Analyzer.of(func)))
+            for name, func in functions.items()
+        }
+
+    def object_file(self) -> bytes:
+        return encode(self.bundle)
+
+    def assembly(self) -> str:
+        """The WGSL or PTX of every kernel."""
+        return "\n".join(
+            f"// {name!r}, kernel {place}\n{shader.source}"
+            for name, routine in self.bundle.items()
+            for place, shader in enumerate(shaders(routine))
+        )
+
+    def llvm_ir(self) -> str:
+        if self._target.architecture == "vulkan":
+            raise ArgumentError('WGSL is made without LLVM; ask for "asm" to see it')
+        return "\n".join(
+            emit_llvm(Interface(kernel, Analyzer.of(func)), self._target)
+            for func in self._functions.values()
+            for kernel in kernels_in(func.body)
+        )
+
+
+class _Host:
+    def __init__(self, func: PrimFunc, target: Target) -> None:
+        self.target = target
+        self.formula = Formulas(func.variables)
+        self.buffers: dict[Buffer, int] = {b: place for place, b in enumerate(func.buffers)}
+
+    def steps(self, stmt: Stmt, analyzer: Analyzer) -> Iterator[Step]:
+        match stmt:
+            case For() if is_bound(stmt):
+                yield from self._launch(Interface(stmt, analyzer))
+            case Seq():
+                for part in stmt.stmts:
+                    yield from self.steps(part, analyzer)
+            case Attr():
+                yield from self.steps(stmt.body, analyzer)
+            case Allocate(buffer, body):
+                size = product([*buffer.shape, dtypes.itemsize(buffer.dtype)])
+                yield Reserve(
+                    self.buffers.setdefault(buffer, len(self.buffers)), self.formula(size)
+                )
+                yield from self.steps(body, analyzer)
+            case For(var, extent, body):
+                yield from self._repeat(var, extent, body, analyzer.bind(var, extent))
+            case If(condition, body, otherwise):
+                for holds, side in ((condition, body), (negate(condition), otherwise)):
+                    if side:
+                        yield from self._repeat(Var("once"), holds, side, analyzer.assume(holds))
+            case Evaluate(Call("kernel", operands) as call):
+                buffers = [self.buffers[x.buffer] for x in operands if isinstance(x, Address)]
+                values = [self.formula(x) for x in operands if not isinstance(x, Address)]
+                yield from self.formula.checks(call)
+                yield Invoke(call.text, tuple(buffers), tuple(values))
+            case Evaluate(value):
+                yield from self.formula.checks(value)
+            case _:
+                raise ProgramError(f"the host cannot run this outside a kernel:\n{stmt}")
+
+    def _repeat(self, var: Var, count: Expr, body: Stmt, inside: Analyzer) -> Iterator[Step]:
+        value = self.formula.values.setdefault(var, len(self.formula.values))
+        yield from self.formula.checks(count)
+        yield Repeat(value, self.formula(count), tuple(self.steps(body, inside)))
+
+    def _launch(self, kernel: Interface) -> Iterator[Step]:
+        assert self.target.gpu is not None
+        emit = emit_wgsl if self.target.gpu.api == "vulkan" else emit_ptx
+        source = emit(kernel, self.target)
+        shader = Shader(
+            source,
+            kernel.parts.size,
+            tuple(buffer in kernel.written for buffer in kernel.buffers),
+            tuple(var.dtype for var in kernel.scalars),
+            kernel.failures,
+        )
+        for condition, message in kernel.needs.items():
+            if condition is not TRUE:
+                yield Check(self.formula(condition), message)
+        yield from self.formula.checks(kernel.blocks)
+        yield Launch(
+            shader,
+            self.formula(kernel.blocks),
+            tuple(self.buffers[buffer] for buffer in kernel.buffers),
+            tuple(map(self.formula, kernel.scalars)),
+        )

@@ -1,0 +1,128 @@
+"""Functions of float32 for GPUs, which have no C library to fall back on."""
+
+import math
+from collections.abc import Callable
+
+from tilewright.codegen.maths import inline_form, needs_library
+from tilewright.target import Target
+from tilewright.tir import Call, Expr, dtypes
+from tilewright.tir.expr import select
+from tilewright.tir.intrinsics import (
+    all_of,
+    any_of,
+    maths,
+    polynomial,
+    reinterpret,
+    require,
+)
+
+_INSTRUCTIONS = ("sqrt", "abs", "floor", "ceil", "trunc", "round", "copysign")
+_IN_WGSL = ("exp", "sin", "cos")  # whose inline forms a driver may spoil by reordering sums
+_ATAN = [(-1) ** n / (2 * n + 1) for n in range(8)]
+_EXPM1 = [1 / math.factorial(n) for n in range(1, 9)]
+_HUGE = 2.0**13  # beside whose square a 1 is lost
+
+
+def _is_negative(x: Expr) -> Expr:
+    return reinterpret(x, "int32") < 0
+
+
+def _odd(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    return lambda x: maths("copysign", function(maths("abs", x)), x)
+
+
+def _atan(x: Expr) -> Expr:
+    """Of x >= 0, from the angle to the nearest of 0, pi / 4 and pi / 2."""
+    steep, middling = x > 1 + math.sqrt(2), x > math.sqrt(2) - 1
+    rest = select(steep, -1 / x, select(middling, (x - 1) / (x + 1), x))
+    start = select(steep, math.pi / 2, select(middling, math.pi / 4, 0.0))
+    return start + rest * polynomial(rest * rest, _ATAN)
+
+
+def _atan2(y: Expr, x: Expr) -> Expr:
+    rise, run = maths("abs", y), maths("abs", x)
+    angle = _atan(select(rise == run, select(rise == 0, 0.0, 1.0), rise / run))
+    return maths("copysign", select(_is_negative(x), math.pi - angle, angle), y)
+
+
+def _cosine_of(sine: Expr) -> Expr:
+    return maths("sqrt", (1 - sine) * (1 + sine))
+
+
+def _half_exp(x: Expr) -> Expr:
+    """e^x / 2, which is finite a little further than e^x."""
+    root = maths("exp", x * 0.5)
+    return root * 0.5 * root
+
+
+def _sinh(x: Expr) -> Expr:
+    grown = maths("expm1", x)
+    return select(x > 20, _half_exp(x), (grown + grown / (grown + 1)) * 0.5)
+
+
+def _asinh(x: Expr) -> Expr:
+    near = maths("log1p", x + x * x / (1 + maths("sqrt", 1 + x * x)))
+    return select(x > _HUGE, maths("log", x) + math.log(2), near)
+
+
+def _acosh(x: Expr) -> Expr:
+    near = maths("log1p", x - 1 + maths("sqrt", (x - 1) * (x + 1)))
+    return select(x < 1, math.nan, select(x > _HUGE, maths("log", x) + math.log(2), near))
+
+
+def _power(base: Expr, exponent: Expr, target: Target) -> Expr:
+    """C's cases, around the power of a positive and finite base."""
+    size = maths("abs", base)
+    if target.architecture == "vulkan":
+        usual = maths("exp", exponent * maths("log", size))
+    else:
+        usual = inline_form("pow", [size, exponent], target)  # type: ignore[assignment]
+    extreme = any_of([size == 0, size == math.inf, maths("abs", exponent) == math.inf])
+    result = select(extreme, select((size > 1) == (exponent > 0), math.inf, 0.0), usual)
+    result = select(size == 1, 1.0, result)
+    whole = maths("floor", exponent) == exponent
+    odd = all_of([whole, maths("floor", exponent * 0.5) * 2 != exponent])
+    result = select(odd, maths("copysign", result, base), result)
+    unreal = all_of([base < 0, size < math.inf, ~whole])
+    undefined = any_of([unreal, base != base, exponent != exponent])
+    return select(any_of([exponent == 0, base == 1]), 1.0, select(undefined, math.nan, result))
+
+
+_FORMS: dict[str, Callable[..., Expr]] = {
+    "exp2": lambda x: maths("pow", 2.0, x),
+    "expm1": lambda x: select(
+        maths("abs", x) < 0.5, x * polynomial(x, _EXPM1), maths("exp", x) - 1
+    ),
+    "log2": lambda x: maths("log", x) * (1 / math.log(2)),
+    "log10": lambda x: maths("log", x) * (1 / math.log(10)),
+    "tan": lambda x: maths("sin", x) / maths("cos", x),
+    "atan": _odd(_atan),
+    "atan2": _atan2,
+    "asin": lambda x: _atan2(x, _cosine_of(x)),
+    "acos": lambda x: _atan2(_cosine_of(x), x),
+    "sinh": _odd(_sinh),
+    "cosh": lambda x: _half_exp(x) + _half_exp(-x),
+    "asinh": _odd(_asinh),
+    "acosh": _acosh,
+    "atanh": _odd(lambda x: maths("log1p", 2 * x / (1 - x)) * 0.5),
+}
+
+
+def without_library(call: Call, target: Target) -> Expr | None:
+    """One of `MATHS` in simpler terms, unless the target has an instruction for it, or nothing."""
+    op, operands = call.op, call.operands
+    if dtypes.bits(call.dtype) == 16:
+        return inline_form(op, operands, target)
+    if call.dtype != "float32" or op in _INSTRUCTIONS:
+        return None
+    if op in _IN_WGSL and target.architecture == "vulkan":
+        return None
+    if op in _FORMS:
+        return _FORMS[op](*operands)
+    if op == "pow":
+        return _power(operands[0], operands[1], target)
+    simpler = inline_form(op, operands, target)
+    if simpler is not None and (wide := needs_library(op, operands)) is not None:
+        finite = maths("abs", operands[0]) < math.inf
+        return require(simpler, ~all_of([wide, finite]), f"an angle is too wide for {op} on a GPU")
+    return simpler

@@ -1,0 +1,1 @@
+"""Running kernels on a GPU. Nothing here is imported for a CPU."""
