@@ -257,8 +257,8 @@ def test_a_tracker_listens_on_loopback_alone_and_a_server_not_at_all(lab):
 
 
 def test_a_join_token_brings_tls_and_pins_the_certificate(config):
-    token = join_token(Token(TOKEN))
     with farms.tracker() as tracker, Relay(tracker.address) as relay:
+        token = join_token(Token(TOKEN))
         tw.rpc.connect_tracker(relay.address, token=token.reveal()).close()
         assert relay.sent.startswith(b"\x16\x03")
         assert b"Visit" not in relay.sent

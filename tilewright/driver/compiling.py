@@ -28,6 +28,7 @@ from tilewright.graph.state import Pairs, checked_pairs, declare_globals, with_s
 from tilewright.lower import lower_func
 from tilewright.relay_import import import_model
 from tilewright.relay_import.replaying import FrozenModel
+from tilewright.rpc import describe_device
 from tilewright.runtime.abi import Parameter
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.call import PLAN, RUN
@@ -51,6 +52,7 @@ def compile(
     threads: int | None = None,
     target: Target | str | None = None,
     *,
+    device: str | None = None,
     state: Pairs | None = None,
     initial_state: Mapping[str, object] | None = None,
 ) -> Model:
@@ -62,9 +64,15 @@ def compile(
 
     Several models, by name, become the functions of one module. `shapes` is then by function too.
 
+    device: the key of a tracker's devices, whose CPU and cores stand for `target` and `threads`.
     state: for each input that is to be a global, the output that is stored in it.
     initial_state: arrays that the globals start from.
     """
+    if device is not None:
+        if target is not None:
+            raise ArgumentError("give `target` or `device`, not both")
+        there = describe_device(device)
+        target, threads = there.target, there.threads if threads is None else threads
     pairs, cpu, count = checked_pairs(state), resolve(target), thread_count(threads)
 
     def compiled(graphs: dict[str, Graph]) -> Model:

@@ -15,7 +15,7 @@ from tornado.iostream import IOStream, SSLIOStream
 from tornado.netutil import add_accept_handler, bind_sockets
 from tornado.web import Application, RequestHandler
 
-from tilewright.errors import RPCError
+from tilewright.errors import Error, RPCError
 from tilewright.rpc.addresses import Address, is_loopback
 from tilewright.rpc.credentials import Token, certificate_path, listener_context
 from tilewright.rpc.handshake import HANDSHAKE_SECONDS, admit
@@ -42,8 +42,7 @@ class Listener:
     ) -> None:
         self.tracker, self.address, self.exposed = tracker, address, exposed
         self._token, self._heartbeat = token, heartbeat
-        # With no certificate, nobody has a join token with which to ask for TLS.
-        self._tls = listener_context() if exposed or certificate_path().exists() else None
+        self._tls = listener_context() if exposed else None
         self._newcomers: deque[asyncio.Task[None]] = deque()
         self._members: WeakSet[IOStream] = WeakSet()
         routes: list[Any] = [
@@ -66,7 +65,7 @@ class Listener:
         """Give a connection to the HTTP server, and close it unless it authenticates in time."""
         stream = None
         try:
-            with suppress(OSError):
+            with suppress(OSError, Error):
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
                     if stream := await self._open(connection, address[0]):
                         self._http.handle_stream(stream, address)
@@ -85,6 +84,8 @@ class Listener:
             loop.remove_reader(connection)
         if connection.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
             return IOStream(connection) if is_loopback(ip) else None
+        if not self._tls and certificate_path().exists():  # `tilewright token` has made one
+            self._tls = listener_context()
         return self._tls and _secured(connection, self._tls)
 
     async def serve(self, stream: IOStream, peer: str) -> None:

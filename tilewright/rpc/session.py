@@ -26,6 +26,7 @@ from tilewright.runtime.benchmark import ModelTimes
 from tilewright.runtime.call import Inputs, check_names
 from tilewright.runtime.function import Timing, check_count, put_scalar
 from tilewright.runtime.model import Model, load
+from tilewright.runtime.packing import pack_inputs, unpack_outputs
 from tilewright.runtime.threads import thread_count
 
 if TYPE_CHECKING:
@@ -234,6 +235,10 @@ class RemoteModel:
         return view
 
     def run(self, inputs: Inputs) -> dict[str, Array]:
+        return unpack_outputs(self._model.info, self.run_tensors(inputs))
+
+    def run_tensors(self, inputs: Inputs) -> dict[str, Array]:
+        """`run`, with sequences and optionals left as the tensors that stand for them."""
         return {name: each.array() for name, each in self._call(inputs, None).arrays.items()}
 
     def profile(self, inputs: Inputs) -> list[float]:
@@ -255,6 +260,7 @@ class RemoteModel:
     def _call(
         self, inputs: Inputs, timing: Repeats | jobs.Profile | jobs.Benchmark | None
     ) -> SessionReply:
+        inputs = pack_inputs(self._model.info, inputs)
         check_names(inputs, [parameter.name for parameter in self._model.info.inputs])
         uploads: list[Upload] = []
         given = {name: self.session.refer_to(x, name, uploads) for name, x in inputs.items()}

@@ -201,7 +201,7 @@ class SessionRunner:
             case Benchmark():
                 times = time_model(model, inputs, timing.seconds, timing.profile)
                 return SessionReply(benchmark=times)
-        return _arrays(model.run(inputs))
+        return _arrays(model.run_tensors(inputs))
 
 
 def _arrays(arrays: Mapping[str, Array]) -> SessionReply:
