@@ -145,7 +145,7 @@ def test_printed_traces_replay_to_the_code_that_runs(command, network, tuned):
         ("run m.onnx --inputs pickled.npz", ["pickle"]),
         ("run in.npz --inputs in.npz", ["not a module"]),
         ("bench m.onnx", ["--shape"]),
-        ("show m.twm", ["machine code"]),
+        ("show m.twm --stage asm", ["ONNX file"]),
     ],
 )
 def test_bad_input(command, folder, line, words):

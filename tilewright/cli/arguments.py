@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +48,35 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
         if shapes.setdefault(name.strip(), shape) != shape:
             raise ArgumentError(f"two different shapes were given for {name.strip()!r}")
     return shapes
+
+
+def parse_pairs(texts: Sequence[str] | None, example: str = "past=present") -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        key, _, value = text.partition("=")
+        if not (key and value):
+            raise ArgumentError(f"cannot read {text!r}; write it like {example}")
+        if pairs.setdefault(key, value) != value:
+            raise ArgumentError(f"{key!r} is given twice")
+    return pairs
+
+
+def parse_functions(texts: Sequence[str], shapes: dict[str, tuple[int, ...]]) -> tuple[Any, Any]:
+    """The model and the shapes for `compile`, from one file or from `NAME=FILE` for each function.
+
+    A function's shapes are written `NAME:INPUT=1x128`.
+    """
+    if len(texts) == 1 and ("=" not in texts[0] or os.path.exists(texts[0])):  # noqa: PTH110
+        return Path(texts[0]), shapes
+    files = parse_pairs(texts, "decode=model.onnx")
+    by_function: dict[str, dict[str, tuple[int, ...]]] = {name: {} for name in files}
+    for text, shape in shapes.items():
+        function, _, name = text.partition(":")
+        if function not in files:
+            example = f"{next(iter(files))}:ids=1x128"
+            raise ArgumentError(f"the shape of {text!r} names no function; write it like {example}")
+        by_function[function][name] = shape
+    return files, by_function
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

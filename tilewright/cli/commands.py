@@ -15,16 +15,18 @@ import tilewright as tw
 from tilewright.cli.arguments import (
     check_writable,
     parse_budget,
+    parse_functions,
+    parse_pairs,
     parse_shapes,
     read_arrays,
     write_arrays,
 )
 from tilewright.cli.bench import benchmark, describe_benchmark, made_up_inputs
-from tilewright.cli.show import Stage, show_stage
-from tilewright.errors import ArgumentError
+from tilewright.cli.show import Stage, show_stage, show_stored
 from tilewright.runtime.call import Inputs
 from tilewright.runtime.model import Model
 from tilewright.runtime.module_file import is_module
+from tilewright.target import NAMED
 
 if TYPE_CHECKING:
     from tilewright.rpc import RemoteModel
@@ -48,9 +50,13 @@ Database = Annotated[
     Path | None, typer.Option(help="Tuning records. By default, one in your data folder.")
 ]
 Threads = Annotated[int | None, typer.Option(help="By default, every core that may be used.")]
-Target = Annotated[
-    str | None, typer.Option(help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64.")
+Target = Annotated[str | None, typer.Option(help=f"One of host, {', '.join(NAMED)}.")]
+State = Annotated[
+    list[str] | None,
+    typer.Option(help="An input and the output that is kept for it, as in past=present."),
 ]
+Function = Annotated[str | None, typer.Option(help="One of a module's functions.")]
+Strip = Annotated[bool, typer.Option("--strip", help="Leave out the IR and the traces.")]
 Device = Annotated[
     str | None, typer.Option(help="The key of a tracker's devices, in place of this machine.")
 ]
@@ -69,6 +75,7 @@ def tune(
     typical: Annotated[
         list[str] | None, typer.Option(help="A shape to measure at, while its sizes stay symbolic.")
     ] = None,
+    state: State = None,
     inputs: Examples = None,
     database: Database = None,
     threads: Threads = None,
@@ -89,6 +96,7 @@ def tune(
     shapes, seconds, status = parse_shapes(shape), parse_budget(budget), 0
     options = {"typical": parse_shapes(typical), "cluster": cluster, "trials": trials}
     options |= {"inputs": (arrays := read_arrays(inputs) if inputs else None), "device": device}
+    options["state"] = pairs = parse_pairs(state)
     try:
         result = tw.tune(model, shapes, seconds, database, threads, **options)
     except TuningInterrupted as interruption:
@@ -96,19 +104,23 @@ def tune(
     facts, text = asdict(result), str(result)
     if output:
         threads = result.threads if device else threads
-        saved, line = _save(
-            tw.compile(model, shapes, database, threads, result.target), output, arrays
-        )
+        compiled = tw.compile(model, shapes, database, threads, result.target, state=pairs)
+        saved, line = _save(compiled, output, arrays)
         facts, text = facts | saved, f"{text}\n{line}"
-    _print(facts, text, as_json)
+    print_result(facts, text, as_json)
     raise typer.Exit(status)
 
 
 @app.command()
 def compile(
-    model: Onnx,
+    models: Annotated[
+        list[str],
+        typer.Argument(help="An ONNX file, or NAME=FILE for each function.", show_default=False),
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The module to write.")],
     shape: Shapes = None,
+    state: State = None,
+    strip: Strip = False,
     inputs: Examples = None,
     database: Database = None,
     threads: Threads = None,
@@ -118,8 +130,9 @@ def compile(
     """Compile a model, with tuned schedules where there are any."""
     check_writable(output)
     arrays = read_arrays(inputs) if inputs else None
-    compiled = tw.compile(model, parse_shapes(shape), database, threads, target)
-    _print(*_save(compiled, output, arrays), as_json)
+    sources, shapes = parse_functions(models, parse_shapes(shape))
+    compiled = tw.compile(sources, shapes, database, threads, target, state=parse_pairs(state))
+    print_result(*_save(compiled, output, arrays, strip), as_json)
 
 
 @app.command()
@@ -133,17 +146,19 @@ def run(
     database: Database = None,
     threads: Threads = None,
     device: Device = None,
+    function: Function = None,
     as_json: Json = False,
 ) -> None:
     """Run a model once."""
     check_writable(output)
     arrays = read_arrays(inputs)
-    with _opened(model, parse_shapes(shape), database, threads, device, arrays) as (opened, remote):
+    shapes = parse_shapes(shape)
+    with _opened(model, function, shapes, database, threads, device, arrays) as (opened, remote):
         outputs = remote.run(arrays) if remote else opened.run_tensors(arrays)
     if output:
         write_arrays(output, outputs)
     facts = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in outputs.items()}
-    _print(
+    print_result(
         facts,
         "\n".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in outputs.items()),
         as_json,
@@ -162,38 +177,43 @@ def bench(
     database: Database = None,
     threads: Threads = None,
     device: Device = None,
+    function: Function = None,
     as_json: Json = False,
 ) -> None:
     """Time a model on this machine, or on a device."""
     shapes, given = parse_shapes(shape), read_arrays(inputs) if inputs else None
-    with _opened(model, shapes, database, threads, device, given) as (opened, remote):
+    with _opened(model, function, shapes, database, threads, device, given) as (opened, remote):
         arrays = made_up_inputs(opened, shapes) if given is None else given
         facts = benchmark(opened, arrays, seconds, profile, remote)
-    _print(facts, describe_benchmark(facts), as_json)
+    print_result(facts, describe_benchmark(facts), as_json)
 
 
 @app.command()
 def show(
-    model: Onnx,
+    model: Runnable,
     stage: Annotated[Stage, typer.Option(help="How far down to go.")] = Stage.GRAPH,
     shape: Shapes = None,
     database: Database = None,
     threads: Threads = None,
     target: Target = None,
+    state: State = None,
+    function: Function = None,
 ) -> None:
     """Print a model at one stage of compilation."""
     from tilewright.driver.compiling import prepare
 
     if is_module(model):
-        raise ArgumentError(
-            f"{model} holds only machine code; show the ONNX file that it came from"
-        )
-    print(show_stage(prepare(model, parse_shapes(shape), database, threads, target), stage))
+        module = tw.load(model)
+        print(show_stored(module if function is None else module[function], stage))
+    else:
+        shapes, pairs = parse_shapes(shape), parse_pairs(state)
+        print(show_stage(prepare(model, shapes, database, threads, target, pairs), stage))
 
 
 @contextmanager
 def _opened(
     path: Path,
+    function: str | None,
     shapes: dict[str, tuple[int, ...]],
     database: Path | None,
     threads: int | None,
@@ -209,6 +229,7 @@ def _opened(
         there = tw.rpc.describe_device(device)
         model = tw.compile(path, shapes, database, threads or there.threads, there.target)
     model = model if inputs is None else model.specialize(inputs)
+    model = model if function is None else model[function]
     if device is None:
         yield model, None
         return
@@ -216,10 +237,13 @@ def _opened(
         yield model, session.load_module(model, threads)
 
 
-def _save(model: Model, path: Path, inputs: Inputs | None) -> tuple[dict[str, Any], str]:
+def _save(
+    model: Model, path: Path, inputs: Inputs | None, strip: bool = False
+) -> tuple[dict[str, Any], str]:
     model = model if inputs is None else model.specialize(inputs)
-    model.save(path)
-    kernels = {step.kernel: step for step in model.info.steps}.values()
+    model.save(path, strip)
+    functions = model.manifest.functions.items()
+    kernels = {(name, s.kernel): s for name, info in functions for s in info.steps}.values()
     counts = Counter(step.origin for step in kernels)
     facts = {f"{origin}_kernels": counts[origin] for origin in ("tuned", "borrowed", "default")}
     line = (
@@ -231,5 +255,5 @@ def _save(model: Model, path: Path, inputs: Inputs | None) -> tuple[dict[str, An
     return {"module": str(path), **facts, "skipped_records": skipped}, line
 
 
-def _print(facts: dict[str, Any], text: str, as_json: bool) -> None:
+def print_result(facts: dict[str, Any], text: str, as_json: bool) -> None:
     print(json.dumps(facts) if as_json else text)

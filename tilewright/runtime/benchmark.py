@@ -25,9 +25,11 @@ class ModelTimes(msgspec.Struct, frozen=True):
 
 
 def time_model(model: Model, inputs: Inputs, seconds: float, profile: bool) -> ModelTimes:
+    run = model.rehearse if model.manifest.globals else model.run
+
     def one_run() -> float:
         start = time.perf_counter()
-        model.run(inputs)
+        run(inputs)
         return time.perf_counter() - start
 
     times = _repeat(one_run, seconds)

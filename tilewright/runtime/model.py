@@ -116,6 +116,12 @@ class Model:
         outputs = dict(outputs) if isinstance(outputs, Mapping) else outputs
         return self._executors[process].submit(self.run, inputs, outputs)
 
+    def rehearse(self, inputs: Inputs) -> None:
+        """Do the work of `run`, as for timing it, but keep nothing: the state stays."""
+        with self.state.lock:
+            feeds = self.state.feeds(self.info, self._tensors(inputs))
+            self._caller.call(feeds, self.threads, self.state.placement(self.info, None))
+
     def profile(self, inputs: Inputs) -> list[float]:
         """Run once, and give the seconds that each of `info.steps` took. The state stays."""
         return [nanoseconds / 1e9 for nanoseconds, _, _ in self._tally(inputs)]
