@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright import te
 from tilewright.errors import ExecutionError
 from tilewright.tir import Buffer, Const, For, LoopKind, PrimFunc, Store, Var, dtypes, interpret
 from tilewright.tir.expr import binary, cast
@@ -81,7 +82,9 @@ def test_maths(dtype, tolerance, kind):
 
 
 @pytest.mark.parametrize("target", ["host", "x86-64-v2"])
-@pytest.mark.parametrize("op", ["exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh"])
+@pytest.mark.parametrize(
+    "op", ["exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh", "asin", "acos", "atan"]
+)
 def test_inline_maths_is_accurate_over_all_floats(op, target):
     if tw.target.host().lacks(tw.target.resolve(target)):
         pytest.skip("another architecture")
@@ -119,3 +122,25 @@ def test_division_by_zero_is_an_error_unless_it_is_masked_off(kind):
         tw.build(func)(*arguments)
     guarded = [lambda x, y: tw.tir.expr.select(y != 0, x // y, -1)]
     assert_matches_interpreter(*elementwise(guarded, kind, a, b))
+
+
+def test_the_inline_remainder_is_exact():
+    rng = np.random.default_rng(0)
+    odd = np.meshgrid(*[np.float32([0, -0.0, 6, -3, 1e30, 1e-40, np.inf, np.nan])] * 2)
+    divisors = rng.integers(0, 2**32, 20_000, dtype=np.uint32).view(np.float32)
+    with np.errstate(all="ignore"):
+        near_multiples = divisors * np.float32(rng.integers(-(2**26), 2**26, 20_000) >> 12)
+        a = np.concatenate([near_multiples, divisors * np.float32(1e8), np.repeat(odd[0], 16)])
+        b = np.concatenate([divisors, divisors, np.repeat(odd[1], 16)])
+        exact = np.fmod(a, b)
+    func, (*_, y) = elementwise([te.truncmod], LoopKind.VECTORIZED, a, b)
+    tw.build(func)(a, b, y)
+    np.testing.assert_array_equal(y, exact)
+    np.testing.assert_array_equal(np.signbit(y[exact == 0]), np.signbit(exact[exact == 0]))
+
+
+def test_tanh_of_float64_keeps_its_digits():
+    x = np.concatenate([np.linspace(-25, 25, 5001), np.logspace(-300, 0, 500), [np.inf, np.nan]])
+    func, (_, y) = elementwise([te.tanh], LoopKind.VECTORIZED, x)
+    tw.build(func)(x, y)
+    np.testing.assert_allclose(y, np.tanh(x), rtol=1e-15)

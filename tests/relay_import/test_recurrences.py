@@ -116,11 +116,11 @@ def test_half_precision_totals_keep_their_digits():
     assert total[-1] == 4096
 
 
-@pytest.mark.parametrize(("k", "largest"), [(1, 1), (7, 0), (33, 1), (50, 0), (150, 1)])
+@pytest.mark.parametrize(("k", "largest"), [(1, 1), (7, 0), (33, 1), (50, 0), (700, 1)])
 def test_top_k_is_stable_and_puts_nan_on_top(k, largest):
     net = Net()
-    x = net.rng.integers(-20, 20, (2, 150, 3)).astype("float32")
-    x[0, ::40], x[1, 5], x[1, 9] = np.nan, np.inf, -np.inf
+    x = net.rng.integers(-20, 20, (2, 700, 3)).astype("float32")
+    x[0, ::40], x[1, 5], x[1, 9], x[1, ::7] = np.nan, np.inf, -np.inf, -0.0
     model = net.model(*net.TopK(net.input(x), [k], axis=1, largest=largest, outputs=2))
     ranks = np.nan_to_num(x, nan=99, posinf=98, neginf=-98)
     order = np.argsort(-ranks if largest else ranks, axis=1, kind="stable")[:, :k]
@@ -133,7 +133,7 @@ def test_sorting_a_symbolic_length():
     net = Net()
     x = net.input(net.rng.integers(-9, 9, 13), ["n"])
     outputs = net.TopK(x, net.Shape(x), outputs=2)
-    check(net, *outputs, feeds=[{x: net.rng.integers(-99, 99, n)} for n in (1, 2, 1000)])
+    check(net, *outputs, feeds=[{x: net.rng.integers(-99, 99, n)} for n in (1, 33, 1000)])
 
 
 @pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])

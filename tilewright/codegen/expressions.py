@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.codegen import arithmetic
 from tilewright.codegen.arithmetic import any_lane, number, operate, splat
 from tilewright.codegen.builder import Builder, Value
-from tilewright.codegen.maths import inline_form, needs_library
+from tilewright.codegen.maths import inline_form, needs_library, remainder
 from tilewright.codegen.memory import Memory
 from tilewright.codegen.spelling import quoted, stored_as, type_of, vector_of
 from tilewright.runtime.abi import function_symbol
@@ -116,6 +116,13 @@ class ExprEmitter:
                 return self.value(select(a, b, FALSE) if op == "and" else select(a, TRUE, b))
         if op in DIVISIONS and dtypes.is_integer(dtype):
             return self._division(expr)
+        if op == "truncmod" and dtypes.scalar(dtype) == "float32":
+            given, (simpler, rare) = (self.value(a), self.value(b)), remainder(a, b)
+            return self._either(
+                any_lane(self.out, self.value(rare)),
+                lambda: operate(self.out, op, *given, dtype),
+                lambda: self.value(simpler),
+            )
         return operate(self.out, op, self.value(a), self.value(b), dtype)
 
     def _division(self, expr: Binary) -> Value:

@@ -36,6 +36,8 @@ _TANH = (
 )
 
 _EXPM1 = [1 / math.factorial(n) for n in range(1, 9)]
+_WIDE_EXPM1 = [1 / math.factorial(n) for n in range(1, 18)]
+_ARCTANGENT = [(-1) ** n / (2 * n + 1) for n in range(9)]
 _ATANH = [2 / n for n in range(1, 15, 2)]
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(5)]
 _COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(6)]
@@ -125,6 +127,23 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
     return reinterpret(reinterpret(size, quadrant.dtype) ^ (quadrant >> 1 << 31), x.dtype)
 
 
+def _arctangent(x: Expr) -> Expr:
+    """The series for the angle to the nearest of 0, pi / 4 and pi / 2."""
+    size = maths("abs", x)
+    steep, middling = size > math.tan(math.pi * 3 / 8), size > math.tan(math.pi / 8)
+    rise = select(steep, -1.0, select(middling, size - 1, size))
+    ratio = rise / select(steep, size, select(middling, size + 1, 1.0))
+    nearest = select(steep, math.pi / 2, select(middling, math.pi / 4, 0.0))
+    return maths("copysign", nearest + ratio * polynomial(ratio * ratio, _ARCTANGENT), x)
+
+
+def _wide_tanh(x: Expr) -> Expr:
+    """Of float64, where the library's `exp` is several times faster than its `tanh`."""
+    twice = minimum(maths("abs", x) * 2, 40.0)
+    growth = select(twice < 0.7, twice * polynomial(twice, _WIDE_EXPM1), maths("exp", twice) - 1)
+    return maths("copysign", growth / (growth + 2), x)
+
+
 _INLINE: dict[str, Callable[..., Expr]] = {
     "exp": exp,
     "expm1": _expm1,
@@ -133,9 +152,20 @@ _INLINE: dict[str, Callable[..., Expr]] = {
     "pow": _power,
     "sin": lambda x, _: _sine(x, 0),
     "cos": lambda x, _: _sine(x, 1),
+    "atan": lambda x, _: _arctangent(x),
+    "asin": lambda x, _: _arctangent(x / maths("sqrt", (1 - x) * (1 + x))),
+    "acos": lambda x, _: _arctangent(maths("sqrt", (1 - x) / (1 + x))) * 2,
     "erf": lambda x, _: _saturating(x, _ERF, 3.92),
     "tanh": lambda x, _: _saturating(x, _TANH, 9.0),
 }
+
+
+def remainder(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """C's `fmod` of float32, which float64 holds exactly; and where the quotient is too large."""
+    x, y = cast(a, "float64"), cast(b, "float64")
+    quotient = maths("trunc", x / y)
+    usual = all_of([maths("abs", quotient) < 2.0**28, maths("abs", y) < math.inf])
+    return maths("copysign", cast(x - quotient * y, "float32"), a), ~usual
 
 
 def needs_library(op: str, operands: Sequence[Expr]) -> Expr | None:
@@ -157,4 +187,6 @@ def inline_form(op: str, operands: Sequence[Expr], target: Target) -> Expr | Non
         return cast(maths(op, *(cast(x, "float32") for x in operands)), dtype)
     if op in _INLINE and dtypes.bits(dtype) == 32:
         return _INLINE[op](*operands, target)
+    if op == "tanh":
+        return _wide_tanh(*operands)
     return None

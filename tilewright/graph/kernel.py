@@ -10,15 +10,16 @@ from tilewright.graph.ir import Value, apply, in_order, scalar
 from tilewright.graph.program import Step, Variant
 from tilewright.ops import movement, product, window, winograd
 from tilewright.ops.operator import KEEP, Kind, stage
-from tilewright.ops.sizes import Shape, static
+from tilewright.ops.sizes import Shape, simplify, static
 from tilewright.te import Extern, Stage, Tensor
-from tilewright.tir.expr import ONE, Buffer, Const, Expr, Load, Var
+from tilewright.tir.expr import ONE, TRUE, Buffer, Const, Expr, Load, Var
 from tilewright.tir.intrinsics import flat_index
 from tilewright.tir.linear import sort_key, stride_along
 from tilewright.tir.stmt import Stmt
 from tilewright.tir.visit import expr_rewriter, free_vars, map_expressions, map_operands, rewrite
 
 NAME_PARTS = 5
+PLANAR_WIDTH = 8
 PRODUCTS = (product.matmul, product.attention)
 
 
@@ -36,8 +37,8 @@ def build_step(root: Value, stored: Container[Value]) -> Step:
             swaps = {value: _as_winograd(value, tile)}
             variants.append(_variant(f"winograd{tile}", nodes, stored, swaps))
     for value in nodes:
-        if _suits_planes(value, nodes):
-            swaps = {value: apply(window.conv, *value.inputs, **value.attrs, planar=True)}
+        if value.op and _suits_planes(value, nodes):
+            swaps = {value: apply(value.op, *value.inputs, **value.attrs, planar=True)}
             variants.append(_variant("planar", nodes, stored, swaps))
     sources = list(dict.fromkeys(name for value in nodes for name in value.sources))
     return Step(_step_name(nodes), sources, variants)
@@ -50,8 +51,12 @@ def _step_name(nodes: list[Value]) -> str:
 
 
 def _suits_planes(value: Value, nodes: list[Value]) -> bool:
-    """Whether a convolution may gain by keeping channels first, as its input or output has them."""
-    if value.op is not window.conv or all(extent is ONE for extent in value.shape[1:-1]):
+    """Whether a window may gain by keeping channels first, as its input or output has them."""
+    if value.op in (window.max_pool, window.average_pool):  # whose rows must make plain vectors
+        short = simplify(value.shape[-2] < PLANAR_WIDTH) is TRUE
+        if short or value.attrs["windows"][-1].stride > 2:
+            return False
+    elif value.op is not window.conv or all(extent is ONE for extent in value.shape[1:-1]):
         return False
     alone = sum(map(is_anchor, nodes)) == 1
     return alone and any(node.op is movement.transpose for node in nodes)

@@ -3,7 +3,7 @@
 from tilewright.ops.operator import Kind, operator, stage
 from tilewright.ops.procedure import Code, Script, each, procedure
 from tilewright.ops.sizes import Shape, unflatten
-from tilewright.ops.sorting import merge_sort
+from tilewright.ops.sorting import ordinal, radix_sort
 from tilewright.script import tir as T
 from tilewright.te import Tensor
 from tilewright.tir.expr import Const, Expr, select
@@ -88,18 +88,18 @@ def _suppress(
     boxes: Script, scores: Script, overlap: Script, least: Script, out: Script, at: Script
 ) -> None:
     count = scores.shape[2]
-    keys = T.alloc_buffer((2, count), scores.dtype)
+    keys = T.alloc_buffer((2, count), ordinal(least[()], True).dtype)
     places = T.alloc_buffer((2, count), "int64")
     side = T.alloc_buffer((), "int64", scope="local")
     side[()] = 0
     held = 0
     for box in range(count):
         if scores[at[0], at[1], box] > least[()]:
-            keys[0, held] = scores[at[0], at[1], box]
+            keys[0, held] = ordinal(scores[at[0], at[1], box], descending=True)
             places[0, held] = box
             held += 1
     candidates = held
-    merge_sort(keys, places, side, candidates, _higher)
+    radix_sort(keys, places, side, candidates)
     seen = 0
     kept = 0
     while seen < candidates and kept < out.shape[2]:
@@ -115,10 +115,6 @@ def _suppress(
     for rest in range(out.shape[2]):
         if rest >= kept:
             out[at[0], at[1], rest] = -1
-
-
-def _higher(a: Expr, b: Expr) -> Expr:
-    return a > b
 
 
 @operator(Kind.PROCEDURE)

@@ -1,36 +1,34 @@
 """Finding the first cells of a line in sorted order. NaN is above every number."""
 
-from collections.abc import Callable
 from functools import partial
 
 from tilewright.ops.operator import Kind, operator
-from tilewright.ops.procedure import Code, Script, each, procedure, store
+from tilewright.ops.procedure import Code, Script, each, procedure, statements, store
 from tilewright.ops.reduction import widened
 from tilewright.ops.sizes import expect, simplify
 from tilewright.script import tir as T
 from tilewright.te import Tensor
 from tilewright.tir import dtypes
-from tilewright.tir.expr import Const, Expr, negate
-from tilewright.tir.intrinsics import all_of, minimum
+from tilewright.tir.expr import Const, Expr, negate, select
+from tilewright.tir.intrinsics import all_of, maximum, minimum, reinterpret
+from tilewright.tir.stmt import guarded
 
 FEW = 32  # up to this many cells are kept in order by insertion
+DIGITS = 256
 
 
-def _above(a: Expr, b: Expr) -> Expr:
+def _precedes(a: Expr, b: Expr, largest: bool) -> Expr:
+    a, b = (a, b) if largest else (b, a)
     return all_of([negate(a <= b), b == b]) if dtypes.is_float(a.dtype) else a > b
-
-
-def _below(a: Expr, b: Expr) -> Expr:
-    return _above(b, a)
 
 
 @T.macro
 def _insert(
-    keys: Script, places: Script, key: Script, place: Script, last: Script, before: Script
+    keys: Script, places: Script, key: Script, place: Script, last: Script, largest: bool
 ) -> None:
     """Put `key` at `last`, and move it up past the keys that it goes before."""
     at = last
-    while at > 0 and before(key, keys[at - 1]):
+    while at > 0 and _precedes(key, keys[at - 1], largest):
         keys[at] = keys[at - 1]
         places[at] = places[at - 1]
         at -= 1
@@ -39,70 +37,92 @@ def _insert(
 
 
 @T.macro
-def _by_insertion(cell: Script, count: Script, k: Script, before: Script, emit: Script) -> None:
-    keys = T.alloc_buffer((k,), cell(0).dtype, scope="local")
-    places = T.alloc_buffer((k,), "int64", scope="local")
+def _by_insertion(cell: Script, count: Script, k: Script, largest: bool, emit: Script) -> None:
+    keys = T.alloc_buffer((FEW,), cell(0).dtype, scope="local")
+    places = T.alloc_buffer((FEW,), "int64", scope="local")
     for place in range(k):
         first = cell(place)
-        _insert(keys, places, first, place, place, before)
+        _insert(keys, places, first, place, place, largest)
     worst = keys[k - 1]
     for place in range(k, count):
         key = cell(place)
-        if before(key, worst):
-            _insert(keys, places, key, place, k - 1, before)
+        if _precedes(key, worst, largest):
+            _insert(keys, places, key, place, k - 1, largest)
             worst = keys[k - 1]
     for rank in range(k):
         emit(rank, places[rank])
 
 
-@T.macro
-def merge_sort(keys: Script, places: Script, side: Script, count: Script, before: Script) -> None:
-    """Sort `count` cells of the row `side[()]`. Each pass merges into the other row, and turns."""
-    width = 1
-    while width < count:
-        source, span = side[()], width
-        for run in range(T.ceildiv(count, 2 * span)):
-            start = run * 2 * span
-            middle, end = T.min(start + span, count), T.min(start + 2 * span, count)
-            left = start
-            right = middle
-            for at in range(start, end):
-                # Both keys are always read, so that no branch hangs on their order.
-                wins = T.int64(
-                    before(keys[source, T.min(right, end - 1)], keys[source, T.min(left, end - 1)])
-                )
-                from_right = T.int64(left == middle) | (T.int64(right < end) & wins)
-                taken = left + from_right * (right - left)
-                keys[1 - source, at] = keys[source, taken]
-                places[1 - source, at] = places[source, taken]
-                left += 1 - from_right
-                right += from_right
-        side[()] = 1 - source
-        width *= 2
+def ordinal(x: Expr, descending: bool) -> Expr:
+    """An unsigned integer that rises along the order. The two zeros are one, as are all NaNs."""
+    dtype = f"uint{dtypes.bits(x.dtype)}"
+    top, every = Const(1 << dtypes.bits(dtype) - 1, dtype), Const(-1, dtype)
+    if dtypes.is_float(x.dtype):
+        bits = reinterpret(x, dtype)
+        rank = select(x < 0, ~bits, select(x == x, bits | top, every))
+    else:
+        rank = x.astype(dtype) ^ top if dtypes.is_signed(x.dtype) else x.astype(dtype)
+    return ~rank if descending else rank
+
+
+def _digit(key: Expr, shift: Expr) -> Expr:
+    return (key >> shift.astype(key.dtype)).astype("uint8").astype("int64")
 
 
 @T.macro
-def _by_merging(cell: Script, count: Script, k: Script, before: Script, emit: Script) -> None:
-    """Gather the cells that beat the k-th so far. Whenever there are 2k, keep the better half."""
-    room = simplify(minimum(2 * k, count))
-    keys = T.alloc_buffer((2, room), cell(0).dtype)
+def radix_sort(keys: Script, places: Script, side: Script, count: Script) -> None:
+    """Sort `count` cells of the row `side[()]` by their ordinals, a byte at a time.
+
+    Each pass deals the cells into the other row, and turns `side` to it.
+    """
+    starts = T.alloc_buffer((DIGITS,), "int64", scope="local")
+    for byte in range(dtypes.itemsize(keys.dtype) * T.int64(count > 1)):
+        source = side[()]
+        for digit in T.vectorized(DIGITS):
+            starts[digit] = 0
+        for at in range(count):
+            starts[_digit(keys[source, at], byte * 8)] += 1
+        if starts[_digit(keys[source, 0], byte * 8)] < count:  # else they all share this byte
+            total = 0
+            for digit in range(DIGITS):
+                total += starts[digit]
+                starts[digit] = total - starts[digit]
+            for at in range(count):
+                key = keys[source, at]
+                target = starts[_digit(key, byte * 8)]
+                starts[_digit(key, byte * 8)] = target + 1
+                keys[1 - source, target] = key
+                places[1 - source, target] = places[source, at]
+            side[()] = 1 - source
+
+
+@T.macro
+def _by_batches(cell: Script, count: Script, k: Script, largest: bool, emit: Script) -> None:
+    """Gather the cells that beat the k-th so far. When there is no more room, keep the best k."""
+    room = simplify(minimum(maximum(2 * k, DIGITS), count))
+    keys = T.alloc_buffer((2, room), ordinal(cell(0), largest).dtype)
     places = T.alloc_buffer((2, room), "int64")
     side = T.alloc_buffer((), "int64", scope="local")
     side[()] = 0
-    held = 0
-    seen = 0
-    while seen < count and k > 0:
-        first = seen == 0
+    for place in range(room):
+        keys[0, place] = ordinal(cell(place), largest)
+        places[0, place] = place
+    held = room
+    seen = room
+    while held > 0:
+        total = held
+        radix_sort(keys, places, side, total)
+        row = side[()]
+        worst = cell(places[row, k - 1])
+        held = k
         while seen < count and held < room:
-            key = cell(seen)
-            if first or before(key, keys[side[()], k - 1]):
-                keys[side[()], held] = key
-                places[side[()], held] = seen
+            if _precedes(cell(seen), worst, largest):
+                keys[row, held] = ordinal(cell(seen), largest)
+                places[row, held] = seen
                 held += 1
             seen += 1
-        total = held
-        merge_sort(keys, places, side, total, before)
-        held = k
+        if held == k:
+            held = 0
     for rank in range(k):
         emit(rank, places[side[()], rank])
 
@@ -115,9 +135,6 @@ def top_places(x: Tensor, *, k: Expr, largest: bool) -> Tensor:
     """
     outer, count, inner = x.shape
     expect(all_of([k >= 0, k <= count]), "cannot take the first {} of {} cells", k, count)
-    method: Callable[..., Code] = _by_merging
-    if isinstance(k, Const) and 0 < k.value <= FEW:
-        method = _by_insertion
 
     def line(out: Tensor, i: Expr, j: Expr) -> Code:
         def cell(place: Expr) -> Expr:
@@ -126,7 +143,10 @@ def top_places(x: Tensor, *, k: Expr, largest: bool) -> Tensor:
         def emit(rank: Expr, place: Expr) -> Code:
             return store(out, (i, rank, j), place)
 
-        return method(cell, count, k, _above if largest else _below, emit)
+        few, many = (
+            statements(way(cell, count, k, largest, emit)) for way in (_by_insertion, _by_batches)
+        )
+        return guarded(simplify(k > FEW), many, guarded(simplify(k > 0), few))
 
     def code(out: Tensor) -> Code:
         return each("line", [outer, inner], partial(line, out))

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import mul
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from tilewright.ops.reduction import narrowed, widened
 from tilewright.ops.sizes import Shape, agree, expect, simplify, static
 from tilewright.te import ReduceAxis, Tensor
 from tilewright.tir.expr import ONE, Const, Expr, select
-from tilewright.tir.intrinsics import all_of, ceildiv, lowest, maximum, minimum, product
+from tilewright.tir.intrinsics import all_of, ceildiv, lowest, maximum, minimum
 
 DEEP, BORDER_SHARE = 64, 0.06  # the channels, and the share of taps, from which skipping pays
 
@@ -159,34 +161,40 @@ def conv(
     )
 
 
-def _pool(name: str, op: str, x: Tensor, windows: Sequence[Window], fill: Expr) -> Tensor:
-    slide = Slide(x, windows, fill, streams=True)
-    return stage(
+def _pool(
+    name: str, op: str, x: Tensor, windows: Sequence[Window], fill: Expr, planar: bool
+) -> Tensor:
+    slide = Slide(x, windows, fill, streams=True, planar=planar)
+    return _in_planes(
         name,
         (x.shape[0], *slide.places, x.shape[-1]),
         lambda n, *at: te.reduce(op, slide.cell(n, at[:-1], at[-1]), slide.taps),
         ["n", *slide.names, "c"],
+        int(planar),
     )
 
 
 @operator(Kind.CONTRACTION)
-def max_pool(x: Tensor, *, windows: Sequence[Window]) -> Tensor:
-    return narrowed(_pool("max_pool", "max", x, windows, lowest(x.dtype)), x.dtype)
+def max_pool(x: Tensor, *, windows: Sequence[Window], planar: bool = False) -> Tensor:
+    return narrowed(_pool("max_pool", "max", x, windows, lowest(x.dtype), planar), x.dtype)
 
 
 @operator(Kind.CONTRACTION)
-def average_pool(x: Tensor, *, windows: Sequence[Window], counted: Pads) -> Tensor:
+def average_pool(
+    x: Tensor, *, windows: Sequence[Window], counted: Pads, planar: bool = False
+) -> Tensor:
     """The mean of each window's cells that lie in `x`, or in the `counted` part of its border."""
-    sums = _pool("sum_pool", "+", x, windows, Const(0, x.dtype))
+    sums = _pool("sum_pool", "+", x, windows, Const(0, x.dtype), planar)
 
     def taps_counted(axis: int, index: Expr) -> Expr:
         window, (before, after) = windows[axis], counted[axis]
         origin = window.before - index * window.stride  # where `x` starts, seen from the window
         end = ceildiv(origin + x.shape[axis + 1] + after, window.dilation)
-        return minimum(end, window.size) - maximum(ceildiv(origin - before, window.dilation), 0)
+        count = minimum(end, window.size) - maximum(ceildiv(origin - before, window.dilation), 0)
+        return maximum(count, ONE).astype(sums.dtype)
 
     def cell(*at: Expr) -> Expr:
-        count = product(taps_counted(axis, index) for axis, index in enumerate(at[1:-1]))
-        return (sums[at] / maximum(count, ONE).astype(sums.dtype)).astype(x.dtype)
+        counts = (taps_counted(axis, index) for axis, index in enumerate(at[1:-1]))
+        return (sums[at] / reduce(mul, counts)).astype(x.dtype)
 
     return stage("average", sums.shape, cell)
