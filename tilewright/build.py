@@ -8,7 +8,7 @@ from tilewright.codegen import NativeCode, emit_module
 from tilewright.errors import ArgumentError
 from tilewright.lower import lower
 from tilewright.runtime.abi import Parameter, Signature
-from tilewright.runtime.function import Function, Timing, load_functions
+from tilewright.runtime.function import Function, Functions, Timing
 from tilewright.runtime.threads import thread_count
 from tilewright.target import Target, resolve
 from tilewright.tir import Address, Buffer, Const, Evaluate, Expr, IRModule, PrimFunc, Var
@@ -53,13 +53,12 @@ class BuiltModule:
         self.object_file = self._native.object_file()
 
     @cached_property
-    def _function(self) -> "Callable[[Signature], Function | GpuFunction]":
-        """What makes the function of a signature, from code that is loaded once."""
-        return load_functions(self.object_file, self.target, self.threads)
+    def _functions(self) -> Functions:
+        return Functions(self.object_file, self.target)
 
     @cached_property
     def _main(self) -> "Function | GpuFunction":
-        return self._function(self.signature(None))
+        return self._functions.get(self.signature(None), self.threads)
 
     def signature(self, name: str | None) -> Signature:
         """Of the function `name`, or with None of the one that a call reaches."""
@@ -70,7 +69,7 @@ class BuiltModule:
         return self.signatures[name]
 
     def __getitem__(self, name: str) -> "Function | GpuFunction":
-        return self._function(self.signature(name))
+        return self._functions.get(self.signature(name), self.threads)
 
     def __call__(self, *arguments: object) -> None:
         self._main(*arguments)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from tilewright.build import named_shape
 from tilewright.codegen import NativeCode, emit_module
@@ -43,6 +43,9 @@ from tilewright.tir import PrimFunc
 from tilewright.tuner.database import Database
 from tilewright.tuner.selection import Selection, select
 from tilewright.tuner.task import Task
+
+if TYPE_CHECKING:
+    from tilewright.codegen.gpu.host import GpuCode
 
 
 def compile(
@@ -154,17 +157,22 @@ class Compilation:
     @cached_property
     def lowered(self) -> dict[str, PrimFunc]:
         """The kernels by name."""
-        return {
-            task.name: lower_func(chosen.schedule.func, self._target)
-            for task, chosen in self.selections.items()
-        }
+        kernels = {}
+        for task, chosen in self.selections.items():
+            with self.workload.blaming(task):
+                kernels[task.name] = lower_func(chosen.schedule.func, self._target)
+        return kernels
 
     @cached_property
     def _memory(self) -> MemoryPlan:
         return plan_memory(self.workload.program)
 
     @cached_property
-    def native(self) -> NativeCode:
+    def native(self) -> "NativeCode | GpuCode":
+        if self._target.gpu:
+            from tilewright.driver.gpu import model_code
+
+            return model_code(self.workload, self.selections, self.lowered, self._weights)
         program, memory = self.workload.program, self._memory
         run = RunWriter(self.workload, self.selections, memory, self._weights)
         functions = run.functions(self.lowered) | {PLAN: plan_function(program, memory)}
@@ -223,5 +231,5 @@ def _model(
     globals_: dict[str, GlobalInfo],
     pieces: dict[str, Array],
 ) -> Model:
-    support = add_piece(pieces, "code", support_object(target))
+    support = add_piece(pieces, "code", b"" if target.gpu else support_object(target))
     return Model(Module(Manifest(FORMAT, target, threads, support, functions, globals_), pieces))

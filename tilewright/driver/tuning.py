@@ -80,6 +80,7 @@ def tune(  # type: ignore[misc]
     typical: Mapping[str, Any] | None = None,
     inputs: Mapping[str, object] | None = None,
     state: Mapping[str, str] | None = None,
+    target: str | None = None,
     device: str | None = None,
     cluster: str | Executor | None = None,
     space: Callable[[Schedule], object] | None = None,
@@ -98,6 +99,7 @@ def tune(  # type: ignore[misc]
     typical: where symbolic sizes are measured: shapes by input, or a function's sizes by name.
     inputs: real inputs in place of `typical`, which also give the sizes that depend on data.
     state: as for `compile`, whose kernels it changes.
+    target: "vulkan" or "cuda", to tune for the GPU of the machine that measures.
     device: the key of a tracker's devices to measure on, in place of this machine.
     cluster: where to build candidates: a Dask scheduler's address, or any `Executor`.
     space: a function that schedules and calls the samplers, in place of our rules.
@@ -120,20 +122,21 @@ def tune(  # type: ignore[misc]
         records = stack.enter_context(Database(database, create=True))
         builders = building.enter_context(open_builders(cluster))
         devices = stack.enter_context(open_pool(device))
-        target = devices.description.target
+        there = devices.description.target if target is None else devices.gpu(target)
         threads = thread_count(devices.description.threads if threads is None else threads)
-        run = Run(device=target.identity, threads=threads, name="", budget=budget, tasks=[])
+        threads = 1 if there.gpu else threads
+        run = Run(device=there.identity, threads=threads, name="", budget=budget, tasks=[])
         run.at -= time.monotonic() - started
         method = Method(search, cost_model, trials, seed)
         tuning = _Tuning(run, started, devices, builders, building.close, records, method, progress)
         if isinstance(model, PrimFunc | IRModule):
-            task = function_task(model, target, threads, typical)
+            task = function_task(model, there, threads, typical)
             task.kernels[0].rules, run.name = rules, task.name
             return tuning.of_function(task)
         if inputs is None:
-            workload = load_workload(model, shapes, target, threads, typical, state)
+            workload = load_workload(model, shapes, there, threads, typical, state)
         else:
-            workload = example_workload(model, shapes, target, threads, inputs, state)
+            workload = example_workload(model, shapes, there, threads, inputs, state)
         for kernel in (kernel for task in workload.tasks for kernel in task.kernels):
             kernel.rules = rules
         run.name = _name_of(model)

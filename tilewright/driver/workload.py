@@ -1,8 +1,9 @@
 """A model as tuning tasks."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -10,8 +11,9 @@ from onnx import ModelProto
 
 from tilewright import graph, tir
 from tilewright.build import named_shape
-from tilewright.graph import Graph, Program, Step, Variant
-from tilewright.graph.actions import Define, Read
+from tilewright.errors import ModelError, ProgramError
+from tilewright.graph import Act, Graph, Program, Step, Variant
+from tilewright.graph.actions import Branch, Define, Loop, Read
 from tilewright.graph.state import Pairs, checked_pairs, declare_globals, with_state
 from tilewright.relay_import import import_model
 from tilewright.runtime.abi import Parameter
@@ -40,6 +42,15 @@ class Workload:
     def tasks(self) -> list[Task]:
         return list(dict.fromkeys(self.task_of.values()))
 
+    @contextmanager
+    def blaming(self, task: Task) -> Iterator[None]:
+        """Name the model's nodes in an error about one of its kernels."""
+        try:
+            yield
+        except ProgramError as error:
+            step = next(step for step, its in self.task_of.items() if its is task)
+            raise ModelError(f"cannot compile {step.name}, of {step.sources}: {error}") from error
+
     def sample_inputs(self) -> dict[str, Array]:
         """The examples, and made-up inputs of the typical sizes for the rest."""
         rng, typical = np.random.default_rng(0), self.context.typical
@@ -65,6 +76,9 @@ def load_workload(
 def workload_of(unoptimized: Graph, context: Context) -> Workload:
     optimized = graph.optimize(unoptimized)
     program = graph.partition(optimized)
+    if context.target.gpu:
+        context = replace(context, threads=1)  # so that records do not depend on the host's cores
+        _keep_what_gpus_run(program)
     by_digest: dict[str, Task] = {}
     task_of = {}
     for step in program.steps:
@@ -75,6 +89,20 @@ def workload_of(unoptimized: Graph, context: Context) -> Workload:
         task_of[step] = by_digest[digest]
         task_of[step].calls += 1
     return Workload(optimized, program, context, task_of)
+
+
+def _keep_what_gpus_run(program: Program) -> None:
+    """All launches are planned from the inputs' shapes. The other variants are made for CPUs."""
+    acts = [part for part in program.parts if isinstance(part, Act)]
+    for act in sorted(acts, key=lambda act: not act.bodies)[:1]:
+        what = {Branch: "If", Loop: "Loop or Scan"}.get(type(act.action))
+        values = (*act.action.results, *act.operands)
+        nodes = [name for value in values for name in value.sources or [value.name]]
+        raise ModelError(
+            f"a GPU target cannot run {what or 'a shape that depends on data'}, as at {nodes[:3]}"
+        )
+    for step in program.steps:
+        del step.variants[1:]
 
 
 def _kernel(variant: Variant, model: Context) -> Kernel:

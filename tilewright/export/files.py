@@ -38,6 +38,10 @@ def export(
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise ArgumentError(f"the name must be a C identifier that starts with a letter: {name!r}")
     manifest = model.manifest
+    if manifest.target.gpu:
+        raise ArgumentError(
+            "only a model for a CPU can be exported to C; save this one as a module"
+        )
     _check_coverage(manifest)
     command = _linker_command(linker, manifest.target) if shared else None
     interface, weights = routines(manifest), WeightsFile(model.module)

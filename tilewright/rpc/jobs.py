@@ -8,14 +8,13 @@ import numpy as np
 
 from tilewright.rpc import messages
 from tilewright.rpc.messages import Job, Output, ProfileModels, Reply, RunKernel, Stored
-from tilewright.rpc.timing import typical_seconds
+from tilewright.rpc.timing import device_seconds, typical_seconds
 from tilewright.runtime.arrays import Array, agree, aligned_empty, on_huge_pages
-from tilewright.runtime.function import Function
-from tilewright.runtime.loader import Library
+from tilewright.runtime.function import Function, Functions
 from tilewright.runtime.model import Model
 from tilewright.runtime.module import Module
 from tilewright.runtime.threads import thread_count
-from tilewright.target import host
+from tilewright.target import Target, resolve
 
 KEPT_BYTES = 2 << 30  # of uploaded arrays, besides those of the running job
 MAX_COLD_BYTES = 128 << 20  # more than any cache that one core reaches
@@ -33,7 +32,7 @@ class Runner:
 
     def run(self, job: Job) -> Reply:
         if isinstance(job, messages.Describe):
-            return messages.Description(host(), thread_count())
+            return messages.Description(resolve(job.target), thread_count())
         return self._run_kernel(job) if isinstance(job, RunKernel) else self._profile(job)
 
     def _argument(self, argument: Stored | Output | float) -> Array | float:
@@ -45,8 +44,7 @@ class Runner:
         return array
 
     def _run_kernel(self, job: RunKernel) -> Reply:
-        library = Library(job.code, job.target)
-        function = Function(library, job.signature, job.threads)
+        function = Functions(job.code, job.target).get(job.signature, job.threads)
         described = list(zip(job.arguments, job.signature.parameters, strict=True))
         arguments = list(map(self._argument, job.arguments))
         function(*arguments)
@@ -55,10 +53,12 @@ class Runner:
             if isinstance(output, Output) and isinstance(array, np.ndarray):
                 if output.expected is None:
                     unchecked.append(array.tobytes())
-                elif not agree(array, self._array(output.expected)):
+                elif not agree(array, self._array(output.expected), tf32=_in_tf32(job.target)):
                     return messages.Failed("wrong", f"{parameter.name} differs from the reference")
         if unchecked:
             return messages.Outputs(tuple(unchecked))
+        if not isinstance(function, Function):
+            return messages.Measured(device_seconds(function.timer(*arguments), job.hopeless))
         return messages.Measured(
             typical_seconds(self._calls(function, arguments, job), job.hopeless)
         )
@@ -106,7 +106,8 @@ class Runner:
         inputs = {name: self._array(stored) for name, stored in job.inputs.items()}
         models = [Model(self._module(parts), job.threads) for parts in job.models]
         reference = models[0].run_tensors(inputs).values()
-        right, same = models[:1], partial(agree, quantized=job.quantized)
+        tf32 = _in_tf32(models[0].manifest.target)
+        right, same = models[:1], partial(agree, quantized=job.quantized, tf32=tf32)
         right += [
             m for m in models[1:] if all(map(same, m.run_tensors(inputs).values(), reference))
         ]
@@ -117,3 +118,7 @@ class Runner:
                 runs[model] += [model.profile(inputs), model.profile(inputs)]
         medians = {model: tuple(np.median(times, axis=0).tolist()) for model, times in runs.items()}
         return messages.Profiles(tuple(map(medians.get, models)))
+
+
+def _in_tf32(target: Target) -> bool:
+    return target.gpu is not None and target.gpu.tf32

@@ -32,7 +32,7 @@ class Output(Message, frozen=True):
 
 
 class Describe(Message, frozen=True):
-    pass
+    target: str | None = None  # a name that the device resolves, such as "cuda"; else its CPU
 
 
 class RunKernel(Message, frozen=True):

@@ -9,13 +9,14 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from tilewright.errors import RPCError
+from tilewright.errors import ArgumentError, DeviceError, RPCError
 from tilewright.rpc.background import NoDevice
 from tilewright.rpc.client import Upload
-from tilewright.rpc.messages import Describe, Failed, Job, Message, Reply, Stored
+from tilewright.rpc.messages import Describe, Description, Failed, Job, Message, Reply, Stored
 from tilewright.rpc.protocol import DECODING_ERRORS, Join, LinkError, checked_seconds, encode
 from tilewright.rpc.server import this_machine
 from tilewright.runtime.arrays import Array
+from tilewright.target import GPU_APIS, Target
 
 if TYPE_CHECKING:
     from tilewright.rpc.farm import Farm
@@ -45,6 +46,15 @@ class Pool:
         self.shares_cores = any(device.machine == self._machine for device in devices)
         self._offered: WeakValueDictionary[int, Upload] = WeakValueDictionary()
         self._offering = threading.Lock()
+
+    def gpu(self, name: str) -> Target:
+        """What a device takes "vulkan" or "cuda" to mean. Those under one key should agree."""
+        if not (isinstance(name, str) and name.removesuffix("+tf32") in GPU_APIS):
+            raise ArgumentError(f"the targets to tune for are {', '.join(GPU_APIS)}, not {name!r}")
+        reply = self.run(Describe(name), PATIENCE_SECONDS)
+        if not isinstance(reply, Description):
+            raise DeviceError(reply.message if isinstance(reply, Failed) else "it has no such GPU")
+        return reply.target
 
     def offer(self, array: Array) -> Upload:
         """Let jobs name `array` while the result lives. It travels when a job first needs it."""

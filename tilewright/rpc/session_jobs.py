@@ -13,8 +13,8 @@ from tilewright.rpc.store import Store
 from tilewright.runtime.abi import Signature
 from tilewright.runtime.arrays import Array, numpy_dtype, on_huge_pages
 from tilewright.runtime.benchmark import ModelTimes, time_model
-from tilewright.runtime.function import Function, time_calls
-from tilewright.runtime.loader import Library, check_runnable
+from tilewright.runtime.function import Functions, time_calls
+from tilewright.runtime.loader import check_runnable
 from tilewright.runtime.model import Model
 from tilewright.runtime.module import Module
 from tilewright.target import Target
@@ -128,7 +128,7 @@ class SessionReply(Message, frozen=True):
 class SessionRunner:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._held: dict[int, Array | Library | Model] = {}
+        self._held: dict[int, Array | Functions | Model] = {}
 
     def run(self, request: InSession) -> SessionReply:
         for handle in request.dropped:
@@ -139,7 +139,7 @@ class SessionRunner:
             case ReadArray():
                 return _arrays({"": self._get(job.array, np.ndarray)})
             case LoadLibrary():
-                self._held[job.library.handle] = Library(job.code, job.target)
+                self._held[job.library.handle] = Functions(job.code, job.target)
             case CallFunction():
                 return self._call_function(job)
             case LoadModel():
@@ -179,12 +179,11 @@ class SessionRunner:
 
     def _call_function(self, job: CallFunction) -> SessionReply:
         arguments = list(map(self._value, job.arguments))
-        call = Function(self._get(job.library, Library), job.signature, job.threads).bind(
-            *arguments
-        )
+        function = self._get(job.library, Functions).get(job.signature, job.threads)
         if job.repeats:
-            return _timed(call, job.repeats)
-        call()
+            timing = function.time(arguments, *msgspec.structs.astuple(job.repeats))
+            return SessionReply(seconds=timing.results)
+        function(*arguments)
         return _arrays({
             str(place): arguments[place]
             for place, parameter in enumerate(job.signature.parameters)

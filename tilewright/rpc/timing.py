@@ -34,3 +34,12 @@ def typical_seconds(calls: Iterator[Callable[[], None]], hopeless: float | None)
         if (steady and spent >= MIN_SECONDS) or spent >= MAX_SECONDS or len(times) >= MAX_CALLS:
             return low
         next_look += next_look // 3
+
+
+def device_seconds(timer: Callable[[int], float], hopeless: float | None) -> float:
+    """On a GPU, where `timer` gives the time of each of so many calls in a row."""
+    first = max(timer(1), 1e-7)
+    if first > MAX_SECONDS or (hopeless and first > max(2 * hopeless, SLOW_SECONDS)):
+        return first
+    calls = min(int(MIN_SECONDS / first) + 1, MAX_CALLS)
+    return min(timer(calls) for _ in range(MIN_CALLS))

@@ -134,7 +134,7 @@ def sample_array(rng: "np.random.Generator", shape: tuple[int, ...], dtype: str)
     return np.ones(shape, numpy_dtype(dtype))
 
 
-def agree(actual: Array, expected: Array, quantized: bool = False) -> bool:
+def agree(actual: Array, expected: Array, quantized: bool = False, tf32: bool = False) -> bool:
     """Whether two results differ by no more than reordered sums explain.
 
     For float32 that is 1e-4 of the largest expected magnitude. Integers must be equal.
@@ -144,6 +144,8 @@ def agree(actual: Array, expected: Array, quantized: bool = False) -> bool:
         return actual.shape == expected.shape
     if quantized:
         actual, expected, tolerance = actual.astype(float), expected.astype(float), _FLIPS
+    elif tf32 and expected.dtype == np.float32:
+        tolerance = _TOLERANCES["float16"]  # which has as many digits
     elif not (tolerance := _TOLERANCES.get(expected.dtype.name, 0)):
         return False
     finite = np.isfinite(expected)

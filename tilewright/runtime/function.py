@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +16,7 @@ from tilewright.runtime.loader import Library
 from tilewright.target import Target
 
 if TYPE_CHECKING:
+    from tilewright.runtime.gpu.executor import Executor
     from tilewright.runtime.gpu.function import GpuFunction
 
 
@@ -112,15 +113,22 @@ class Function:
         return call
 
 
-def load_functions(
-    code: bytes, target: Target, threads: int
-) -> "Callable[[Signature], Function | GpuFunction]":
-    """Load compiled code. The result gives its function of a signature."""
-    if target.gpu:
-        from tilewright.runtime.gpu import executor, function
+class Functions:
+    """Compiled code, loaded for a CPU or a GPU."""
 
-        return partial(function.GpuFunction, executor.Executor(code, target))
-    return partial(Function, Library(code, target), threads=threads)
+    def __init__(self, code: bytes, target: Target) -> None:
+        self._loaded: Library | Executor
+        if target.gpu:
+            self._loaded = import_module("tilewright.runtime.gpu.executor").Executor(code, target)
+        else:
+            self._loaded = Library(code, target)
+
+    def get(self, signature: Signature, threads: int) -> "Function | GpuFunction":
+        if isinstance(self._loaded, Library):
+            return Function(self._loaded, signature, threads)
+        from tilewright.runtime.gpu.function import GpuFunction
+
+        return GpuFunction(self._loaded, signature)
 
 
 def check_count(signature: Signature, arguments: Sequence[object]) -> None:

@@ -1,5 +1,7 @@
 """A module: the part of a compiled model that its instances share, and that never changes."""
 
+from importlib import import_module
+
 from tilewright.runtime.call import Caller
 from tilewright.runtime.loader import Library, check_runnable
 from tilewright.runtime.manifest import Manifest
@@ -24,6 +26,10 @@ class Module:
             check_runnable(manifest.target)  # before gigabytes of weights are read
             constants = [self.pieces[constant.piece] for constant in info.constants]
             code, support = (self.pieces[key].tobytes() for key in (info.code, manifest.support))
-            caller = Caller(info, Library(code, manifest.target, support), constants)
+            if manifest.target.gpu:
+                on_gpu = import_module("tilewright.runtime.gpu.call").GpuCaller
+                caller = on_gpu(info, code, manifest.target, constants)
+            else:
+                caller = Caller(info, Library(code, manifest.target, support), constants)
             self.callers.setdefault(name, caller)
         return self.callers[name]

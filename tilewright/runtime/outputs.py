@@ -1,6 +1,7 @@
 """Writing a call's outputs into arrays that the user gives."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -60,7 +61,8 @@ class GivenOutputs:
     def _is_read(self, array: Array) -> bool:
         for value in self._inputs.values():
             if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
-                value = np.from_dlpack(value)
+                with suppress(BufferError, RuntimeError):  # it is on a GPU
+                    value = np.from_dlpack(value)
             if isinstance(value, np.ndarray) and np.may_share_memory(array, value):
                 return True
         return False

@@ -18,6 +18,7 @@ from tilewright.tuner.candidates import Binary, compile_schedule
 from tilewright.tuner.nest import handles, loops_of
 from tilewright.tuner.prepare import split_reduction
 from tilewright.tuner.samples import sample_inputs
+from tilewright.tuner.space import generate
 from tilewright.tuner.stages import stages_of
 from tilewright.tuner.task import Kernel, packed
 
@@ -131,7 +132,12 @@ def compile_reference(kernel: Kernel) -> Binary:
     """No schedule, unless the kernel would then take too long or lose its digits.
 
     A very long stage has its rows moved innermost and vectorized. A very long sum is blocked.
+    On a GPU, each cell gets a thread and nothing is shared.
     """
+    if kernel.context.target.gpu:
+        from tilewright.tuner.gpu import PLAIN_RULES
+
+        return compile_schedule(kernel, generate(kernel.func, kernel.context, rules=PLAIN_RULES))
     slow = any(x.cycles * x.lanes > MAX_SCALAR_CYCLES for x in kernel.stages)
     inexact = [x for x in kernel.stages if x.count(x.reduced) > MAX_TERMS]
     sch = kernel.in_blocks() if slow or inexact else Schedule(kernel.func)

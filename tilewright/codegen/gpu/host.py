@@ -9,6 +9,7 @@ from tilewright.errors import ArgumentError, ProgramError
 from tilewright.lower.gpu.limits import kernels_in
 from tilewright.runtime.gpu.bundle import (
     OPERATORS,
+    Bundle,
     Check,
     Formula,
     Invoke,
@@ -82,11 +83,15 @@ class GpuCode:
     """Lowered functions as a bundle. A routine takes its function's buffers and its variables."""
 
     def __init__(self, functions: Mapping[str, PrimFunc], target: Target) -> None:
-        self._functions, self._target = functions, target
-        self.bundle = {
-            name: tuple(_Host(func, target).steps(func.body, Analyzer.of(func)))
-            for name, func in functions.items()
-        }
+        self._target = target
+        self._functions: list[PrimFunc] = []
+        self.bundle: Bundle = {}
+        for name, func in functions.items():
+            self.add(name, func)
+
+    def add(self, name: str, func: PrimFunc) -> None:
+        self._functions.append(func)
+        self.bundle[name] = tuple(_Host(func, self._target).steps(func.body, Analyzer.of(func)))
 
     def object_file(self) -> bytes:
         return encode(self.bundle)
@@ -104,7 +109,7 @@ class GpuCode:
             raise ArgumentError('WGSL is made without LLVM; ask for "asm" to see it')
         return "\n".join(
             emit_llvm(Interface(kernel, Analyzer.of(func)), self._target)
-            for func in self._functions.values()
+            for func in self._functions
             for kernel in kernels_in(func.body)
         )
 

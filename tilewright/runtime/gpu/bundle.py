@@ -76,6 +76,12 @@ class Check(msgspec.Struct, frozen=True, tag=True):
     message: str
 
 
+class Report(msgspec.Struct, frozen=True, tag=True):
+    """Tell the caller a number."""
+
+    value: Formula
+
+
 class Repeat(msgspec.Struct, frozen=True, tag=True):
     """Run `body` with a value counting from 0. A condition repeats it once, or not at all."""
 
@@ -90,7 +96,7 @@ class Invoke(msgspec.Struct, frozen=True, tag=True):
     values: tuple[Formula, ...]
 
 
-Step: TypeAlias = Launch | Reserve | Check | Repeat | Invoke
+Step: TypeAlias = Launch | Reserve | Check | Report | Repeat | Invoke
 Routine: TypeAlias = tuple[Step, ...]
 Bundle: TypeAlias = dict[str, Routine]
 

@@ -1,16 +1,33 @@
 """Running the routines of one bundle on this machine's GPU."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
-from tilewright.runtime.gpu.bundle import decode, shaders
-from tilewright.runtime.gpu.device import Memory, Submit, device_for
+from tilewright.runtime.gpu.bundle import Bundle, decode, shaders
+from tilewright.runtime.gpu.device import Device, Memory, Submit, device_for
 from tilewright.runtime.gpu.plan import Plan
 from tilewright.target import Target
 
 KEPT_PLANS = 64
+BRIEF_SECONDS, BRIEF_CALLS = 5e-4, 8  # a step this short is timed in a row, to hide its submission
+
+
+class _Recording:
+    def __init__(self, bundle: Bundle, device: Device, name: str, slots: int, *values: Any) -> None:
+        self.plan, self._device = Plan(bundle, name, slots, values), device
+
+    @cached_property
+    def whole(self) -> Submit:
+        return self._device.record(self.plan.dispatches)
+
+    @cached_property
+    def parts(self) -> list[Submit]:
+        """One for each routine that is invoked."""
+        dispatches = self.plan.dispatches
+        ranges = pairwise([*self.plan.starts, len(dispatches)])
+        return [self._device.record(dispatches[first:end]) for first, end in ranges]
 
 
 class Executor:
@@ -23,28 +40,38 @@ class Executor:
             code: text for shader in kernels for code, text in shader.failures.items()
         }
         self._scratch: dict[int, tuple[int, Memory]] = {}
-        self._recorded = lru_cache(KEPT_PLANS)(partial(_recorded, self.bundle, self.device.record))
+        self._recording = lru_cache(KEPT_PLANS)(partial(_Recording, self.bundle, self.device))
 
     def starter(
         self, name: str, memories: Sequence[Memory], values: Sequence[Any]
     ) -> Callable[[], None]:
         """What starts a routine, with all its kernels as one piece of work."""
-        plan, submit = self._recorded(name, len(memories), *values)
-        return partial(submit, [*memories, *self._scratch_for(plan)])
+        recording = self._recording(name, len(memories), *values)
+        return partial(recording.whole, [*memories, *self._scratch_for(recording.plan)])
 
     def finish(self) -> None:
         self.device.finish(self._failures)
 
     def profile(self, name: str, memories: Sequence[Memory], values: Sequence[Any]) -> list[float]:
         """Run a routine, and give the seconds of each routine that it invokes."""
-        plan, _ = self._recorded(name, len(memories), *values)
-        every, times = [*memories, *self._scratch_for(plan)], []
-        for first, end in pairwise([*plan.starts, len(plan.dispatches)]):
-            start = partial(self.device.record(plan.dispatches[first:end]), every)
-            start()  # which loads the kernels. A model's steps may be repeated
-            times.append(self.device.seconds(start))
+        recording, times = self._recording(name, len(memories), *values), []
+        every = [*memories, *self._scratch_for(recording.plan)]
+        for submit in recording.parts:
+            start = partial(submit, every)
+            if (seconds := self.seconds(start, 1)) < BRIEF_SECONDS:
+                seconds = self.seconds(start, BRIEF_CALLS)
+            times.append(seconds)
         self.finish()
         return times
+
+    def seconds(self, start: Callable[[], None], calls: int) -> float:
+        """The device's time for each of so many calls in a row."""
+
+        def start_all() -> None:
+            for _ in range(calls):
+                start()
+
+        return self.device.seconds(start_all) / calls
 
     def _scratch_for(self, plan: Plan) -> list[Memory]:
         for place, size in enumerate(plan.scratch):
@@ -52,10 +79,3 @@ class Executor:
                 self._scratch.pop(place, None)
                 self._scratch[place] = size, self.device.allocate(size)
         return [self._scratch[place][1] for place in range(len(plan.scratch))]
-
-
-def _recorded(
-    bundle: Any, record: Callable[..., Submit], name: str, arguments: int, *values: Any
-) -> tuple[Plan, Submit]:
-    plan = Plan(bundle, name, arguments, values)
-    return plan, record(plan.dispatches)

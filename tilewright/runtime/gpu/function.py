@@ -42,14 +42,9 @@ class GpuFunction:
         def seconds(calls: int) -> float:
             with self._device:
                 start = self._executor.starter(self.signature.name, memories, values)
-
-                def start_all() -> None:
-                    for _ in range(calls):
-                        start()
-
-                total = self._device.seconds(start_all)
+                each = self._executor.seconds(start, calls)
                 self._executor.finish()
-            return total / calls
+            return each
 
         return seconds
 

@@ -11,6 +11,7 @@ from tilewright.runtime.gpu.bundle import (
     Invoke,
     Launch,
     Repeat,
+    Report,
     Reserve,
     Routine,
     Shader,
@@ -38,6 +39,7 @@ class Plan:
         self._steps = 0
         self.dispatches: list[Dispatch] = []
         self.starts: list[int] = []
+        self.reports: list[int] = []
         try:
             self._run(bundle[name], dict(enumerate(range(arguments))), dict(enumerate(values)))
         except RecursionError:
@@ -49,6 +51,8 @@ class Plan:
             match step:
                 case Check(condition, message) if not evaluate(condition, values):
                     raise ExecutionError(message)
+                case Report(formula):
+                    self.reports.append(evaluate(formula, values))
                 case Reserve(buffer, size):
                     slots[buffer] = self._arguments + len(self._sizes)
                     self._sizes.append(max(evaluate(size, values), 0))
@@ -79,6 +83,9 @@ class Plan:
         """Each temporary gets the smallest free buffer that fits, else the largest."""
         first = self._arguments
         last_use = {slot: at for at, each in enumerate(self.dispatches) for slot in each.slots}
+        # An invoked routine's buffers all last until its end, so that it can be run again.
+        ends = {start - 1 for start in self.starts} or range(len(self.dispatches))
+        ended: dict[int, None] = {}
         homes, sizes = {slot: slot for slot in range(first)}, {}
         free: list[int] = []
         for at, dispatch in enumerate(self.dispatches):
@@ -87,8 +94,9 @@ class Plan:
                 free.sort(key=lambda home: (sizes[home] < needed, abs(sizes[home] - needed)))
                 homes[slot] = home = free.pop(0) if free else first + len(sizes)
                 sizes[home] = max(sizes.get(home, 0), needed)
-            ended = (slot for slot in dict.fromkeys(dispatch.slots) if last_use[slot] == at)
-            free += [homes[slot] for slot in ended if slot >= first]
+            ended |= {homes[x]: None for x in dispatch.slots if last_use[x] == at and x >= first}
+            if at in ends:
+                free, ended = [*free, *ended], {}
             self.dispatches[at] = replace(
                 dispatch, slots=tuple(map(homes.__getitem__, dispatch.slots))
             )
