@@ -125,13 +125,15 @@ def compile(
     database: Database = None,
     threads: Threads = None,
     target: Target = None,
+    device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Compile a model, with tuned schedules where there are any."""
     check_writable(output)
     arrays = read_arrays(inputs) if inputs else None
     sources, shapes = parse_functions(models, parse_shapes(shape))
-    compiled = tw.compile(sources, shapes, database, threads, target, state=parse_pairs(state))
+    pairs = parse_pairs(state)
+    compiled = tw.compile(sources, shapes, database, threads, target, device=device, state=pairs)
     print_result(*_save(compiled, output, arrays, strip), as_json)
 
 
@@ -154,7 +156,7 @@ def run(
     arrays = read_arrays(inputs)
     shapes = parse_shapes(shape)
     with _opened(model, function, shapes, database, threads, device, arrays) as (opened, remote):
-        outputs = remote.run(arrays) if remote else opened.run_tensors(arrays)
+        outputs = (remote or opened).run_tensors(arrays)
     if output:
         write_arrays(output, outputs)
     facts = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in outputs.items()}
@@ -223,11 +225,8 @@ def _opened(
     """The model, and its copy on `device`, which is leased only once the model is compiled."""
     if is_module(path):
         model = tw.load(path, threads)
-    elif device is None:
-        model = tw.compile(path, shapes, database, threads)
     else:
-        there = tw.rpc.describe_device(device)
-        model = tw.compile(path, shapes, database, threads or there.threads, there.target)
+        model = tw.compile(path, shapes, database, threads, device=device)
     model = model if inputs is None else model.specialize(inputs)
     model = model if function is None else model[function]
     if device is None:

@@ -86,7 +86,7 @@ class Listener:
             return IOStream(connection) if is_loopback(ip) else None
         if not self._tls and certificate_path().exists():  # `tilewright token` has made one
             self._tls = listener_context()
-        return self._tls and _secured(connection, self._tls)
+        return _secured(connection, self._tls) if self._tls else None
 
     async def serve(self, stream: IOStream, peer: str) -> None:
         link = SocketLink(stream, peer)

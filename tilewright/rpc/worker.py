@@ -67,7 +67,8 @@ class _Worker:
 
     def frames(self, run: Run) -> Iterator[tuple[Frame, bytes]]:
         try:
-            job = _decode_job(self._store.read(run.job) if isinstance(run.job, Stored) else run.job)
+            encoded = self._store.read(run.job).data if isinstance(run.job, Stored) else run.job
+            job = _decode_job(encoded)
         except (*DECODING_ERRORS, Error) as error:
             yield Frame.PROBLEM, encode(Refused(f"the job is malformed: {error}"[:MAX_TEXT]))
             return
