@@ -3,9 +3,17 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
-from tests.graph.models import Net, assert_close, assert_matches, compile_program, run_program
+import tilewright as tw
+from tests.graph.models import (
+    Net,
+    assert_close,
+    assert_matches,
+    compile_program,
+    reference,
+    run_program,
+)
 from tilewright.errors import ArgumentError, ExecutionError, ModelError
 from tilewright.relay_import import import_model
 
@@ -147,7 +155,7 @@ def test_bad_shapes(shapes, message):
             lambda n, x: n.Even(n.Even(n.Odd(x, domain="my"), domain="my"), domain="my"),
             r"my.Even \(2\); my.Odd \(1\)",
         ),
-        (lambda n, x: n.Relu(x, slope=1), "Relu node 'Relu0': the attribute 'slope'"),
+        (lambda n, x: n.Relu(x, slope=1), "the attribute 'slope' of Relu node 'Relu0'"),
         (lambda n, x: n.Relu(x, x=1), "the attribute 'x'"),
         (lambda n, x: n.Add(x), "Add node 'Add0' has inputs or attributes that do not fit"),
         (lambda n, x: n.Add(x, "ghost"), "'ghost' is read"),
@@ -155,12 +163,20 @@ def test_bad_shapes(shapes, message):
         (lambda n, x: n.Add(x, n.random(2)), "extents 3 and 2 must be equal"),
         (lambda n, x: n.Add(x, [1]), "mix float32 and int64"),
         (lambda n, x: n.Reshape(x, [4, -1]), r"cannot reshape \[2, 3\] to \[4, 1\]"),
-        (lambda n, x: n.Reshape(x, n.input([6])), "not on input data"),
         (lambda n, x: n.Softmax(x, axis=2), "no axis 2"),
         (lambda n, x: n.Gather(x, 2), "index 2 is out of range"),
         (lambda n, x: n.Gather([1, 2], [0, 2]), "gather index out of range"),
         (lambda n, x: n.Div([1], [0]), "division by zero"),
-        (lambda n, x: n.Cast(x, to=TensorProto.STRING), "not supported"),
+        (lambda n, x: n.Cast(x, to=TensorProto.STRING), "type string are not supported"),
+        (lambda n, x: n.StringSplit(x), "StringSplit, which is for text"),
+        (lambda n, x: n.ImageDecoder(x), "ImageDecoder, which is for image decoding"),
+        (lambda n, x: n.Adam(x, domain="ai.onnx.preview.training"), "Adam, which is for training"),
+        (lambda n, x: n.Resize(x, "", "", [4, 4], mode="area"), "'area' is not one of nearest,"),
+        (lambda n, x: n.Einsum(x, x, equation="ij,jk"), "extents 3 and 2 must be equal"),
+        (lambda n, x: n.Expand(x, [2**62, 2**62, 1, 1]), "'Expand0': .* over 68,719,476,736 cells"),
+        (lambda n, x: n.Reshape(x, n.Expand([1], [2**35])), "'Reshape1': .* at most 4096 integers"),
+        (lambda n, x: n.Split(x, num_outputs=2**40), "'Split0': it has 1 outputs"),
+        (lambda n, x: n.DFT(n.Reshape(x, [1, 3, 2]), 2**33), "'DFT1': cannot transform over"),
     ],
 )
 def test_bad_nodes(build, message):
@@ -178,3 +194,61 @@ def test_an_index_out_of_range_stops_the_kernel(rows, width, side):
     )
     with pytest.raises(ExecutionError, match="gather index out of range"):
         run_program(compile_program(model), net.feeds)
+
+
+@pytest.mark.parametrize("opset", [6, 99])
+def test_an_opset_whose_meaning_we_do_not_know(opset):
+    net = Net(opset)
+    x = net.input((2, 3))
+    with pytest.raises(ModelError, match=f"Add of opset {opset}, which is not 7 to"):
+        import_model(net.model(net.Add(x, x)))
+
+
+def test_nodes_that_no_output_needs_are_not_converted():
+    net = Net()
+    x = net.input((2, 3))
+    net.Odd(x, domain="my")
+    assert len(import_model(net.model(net.Relu(x))).values()) == 2
+
+
+def test_a_name_that_is_written_twice():
+    _, model = dense()
+    model.graph.node.append(helper.make_node("Neg", ["input0"], ["MatMul0:0"], "again"))
+    with pytest.raises(ModelError, match=r"'MatMul0:0' is written twice, .* by 'again'"):
+        import_model(model)
+
+
+def test_notes_on_shapes_are_not_believed():
+    net, model = dense()
+    expected = reference(model, net.feeds)
+    wrong = [helper.make_tensor_value_info(x.output[0], TensorProto.INT8, [7]) for x in net.nodes]
+    model.graph.value_info.append(wrong[0])
+    model.graph.output[0].CopyFrom(wrong[1])
+    assert_close(run_program(compile_program(model), net.feeds), expected)
+
+
+def test_a_value_fed_for_a_constant_is_not_ignored():
+    net, model = dense()
+    model.graph.input.append(helper.make_tensor_value_info("constant0", TensorProto.FLOAT, (3, 4)))
+    with pytest.raises(ArgumentError, match="'constant0' is not an input"):
+        tw.compile(model).run(net.feeds | {"constant0": net.random(3, 4)})
+
+
+@pytest.mark.parametrize("places", [[1, 5], [[0, 1], [1, 2]]])
+def test_sparse_constants(places):
+    net = Net()
+    cells, where = (numpy_helper.from_array(np.array(x), "w") for x in ([2.0, 3.0], places))
+    sparse = helper.make_sparse_tensor(cells, where, [2, 3])
+    model = net.model(net.Add("w", net.Constant(sparse_value=sparse)))
+    model.graph.sparse_initializer.append(sparse)
+    assert import_model(model).outputs[0][1].array.tolist() == [[0, 4, 0], [0, 0, 6]]
+
+
+def test_a_file_that_the_checker_rejects():
+    net = Net()
+    y = net.SimplifiedLayerNormalization(net.input((2, 4)), net.random(4))
+    model = net.model(y)
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info(y, TensorProto.FLOAT, (2, 4)))
+    with pytest.raises(onnx.checker.ValidationError, match="SimplifiedLayerNormalization"):
+        onnx.checker.check_model(model)
+    assert_matches(model, net.feeds)

@@ -31,6 +31,15 @@ POOLS = [
     {"kernel_shape": [2, 3], "strides": [2, 2], "auto_pad": "SAME_LOWER"},
     {"kernel_shape": [2, 2], "dilations": [2, 2], "pads": [1, 0, 1, 1]},
 ]
+TRANSPOSED = [
+    ([floats(4, 2, 3, 3), floats(2)], {"strides": [2, 3], "pads": [1, 0, 2, 1]}),
+    ([floats(4, 2, 2, 1), floats(4)], {"strides": [3, 2], "group": 2, "output_padding": [2, 1]}),
+    ([floats(4, 1, 3, 2)], {"strides": [2, 1], "group": 4, "auto_pad": "SAME_LOWER"}),
+    ([floats(4, 1, 2, 2)], {"strides": [2, 1], "dilations": [3, 2], "pads": [4, 0, 0, 3]}),
+    ([floats(4, 1, 3, 3)], {"strides": [2, 2], "output_shape": [12, 10]}),
+]
+LABELS, GRID = RNG.integers(0, 3, (2, 4)), floats(2, 3, 2, 2, low=-3, high=3)
+BOXES = np.float32([[0.5, 1, 4, 4.5], [-3, 2, 12, 9], [2, 2, 2.2, 2.1]])
 REDUCTIONS = ["Sum", "Max", "Min", "Prod", "Mean", "SumSquare", "L1", "L2", "LogSumExp"]
 
 CASES = [
@@ -140,6 +149,74 @@ CASES = [
     case("SimplifiedLayerNormalization", X, floats(4)),
     case("Dropout", X, 0.5, outputs=2),
     case("Dropout", X, ratio=0.5, opset=10),
+    *(case(name, X) for name in ["Celu", "Shrink", "ThresholdedRelu"]),  # by ONNX's functions
+    case("Pow", SPECIAL[[0, 1, 3, 5]], 0.5),
+    case("Pow", np.array([3, -3, 1, -1, 0, 5]), np.array([20, 7, -4, -3, 64, 0])),
+    *(
+        case("BitShift", abs(A).astype("uint32"), abs(B).astype("uint32"), direction=direction)
+        for direction in ["LEFT", "RIGHT"]
+    ),
+    *(
+        case(name, np.round(X), axis=1, keepdims=last, select_last_index=last)
+        for name in ["ArgMax", "ArgMin"]
+        for last in [0, 1]
+    ),
+    *(case("Hardmax", np.round(X), opset=opset) for opset in [11, 13]),
+    case("LogSoftmax", np.round(X), axis=1),
+    case("EyeLike", POSITIVE, k=1, dtype=TensorProto.INT32),
+    case("OneHot", np.array([[1, -1], [5, 0]]), 3, floats(2), axis=1),
+    case("ReverseSequence", X, np.array([3, 1]), batch_axis=0, time_axis=1),
+    case("CenterCropPad", X, [1, 7], axes=[1, -1]),
+    case("Pad", X, [-1, 2], "", [-1], mode="edge"),
+    *(case("DepthToSpace", floats(2, 8, 2, 3), blocksize=2, mode=m) for m in ["DCR", "CRD"]),
+    case("SpaceToDepth", floats(2, 3, 4, 2), blocksize=2),
+    *(
+        case("MaxPool", np.round(IMAGE), outputs=2, storage_order=n % 2, **attrs)
+        for n, attrs in enumerate(POOLS)
+    ),
+    *(case("LpPool", IMAGE, p=n + 1, **attrs) for n, attrs in enumerate(POOLS)),
+    case("GlobalLpPool", IMAGE, p=3),
+    *(case("LpNormalization", X, axis=1, p=p) for p in [1, 2]),
+    case("LRN", IMAGE, size=3, alpha=0.5, beta=0.6, bias=2.0),
+    case("MeanVarianceNormalization", IMAGE, opset=13),
+    case("BatchNormalization", IMAGE, *CHANNELS, training_mode=1, outputs=3),
+    *(
+        case(name, X, LABELS, floats(3, low=0.5), ignore_index=1, reduction=reduction)
+        for name in ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"]
+        for reduction in ["none", "mean"]
+    ),
+    case("SoftmaxCrossEntropyLoss", X, LABELS, reduction="sum", outputs=2),
+    case("Einsum", X, floats(2, 5, 4), equation="bqd,bkd->bqk"),
+    case("Einsum", X, floats(1, 4, 2), equation="...ij,...jk"),
+    case("Einsum", floats(2, 3, 3), equation="bii->ib"),
+    case("Einsum", X, floats(3), floats(5, 4), equation="abc,b,dc->d"),
+    case("Einsum", floats(2), floats(3), equation="i,j"),
+    *(case("ConvTranspose", IMAGE, *rest, **attrs) for rest, attrs in TRANSPOSED),
+    case("ConvTranspose", X, floats(3, 2, 8), floats(2), strides=[4], pads=[2, 2]),
+    case("Col2Im", floats(2, 8, 6), [4, 5], [2, 2], strides=[2, 2], pads=[0, 1, 0, 0]),
+    case("Col2Im", floats(1, 3, 3), [7], [3], dilations=[2]),
+    case("Resize", IMAGE, "", [1.0, 1.0, 2.0, 3.0], mode="nearest"),
+    case("Resize", IMAGE, "", "", [4, 7], axes=[2, 3], mode="linear", antialias=1),
+    case("Resize", IMAGE, "", "", [4, 7], axes=[2, 3], keep_aspect_ratio_policy="not_larger"),
+    case("Resize", IMAGE, "", [1.0, 1.0, 0.5, 1.5], mode="cubic", exclude_outside=1),
+    case("Resize", IMAGE, [1.0, 1.0, 0.6, 1.5], opset=10),
+    case("Upsample", IMAGE, [1.0, 1.0, 2.0, 1.5], mode="linear", opset=9),
+    case("Upsample", IMAGE, scales=[1.0, 1.0, 2.0, 2.5], opset=7),
+    *(
+        case("GridSample", IMAGE, GRID, mode=mode, padding_mode=edge, align_corners=n % 2, opset=20)
+        for mode in ["nearest", "linear", "cubic"]
+        for n, edge in enumerate(["zeros", "border", "reflection", "reflection"])
+    ),
+    case("GridSample", floats(1, 8, 2, 3, 2), floats(1, 2, 1, 2, 3), opset=20),
+    *(case("AffineGrid", floats(2, 2, 3), [2, 1, 3, 4], align_corners=n, opset=20) for n in [0, 1]),
+    case("RoiAlign", IMAGE, BOXES, np.array([1, 0, 1]), output_height=2, spatial_scale=0.5),
+    case("RoiAlign", IMAGE, BOXES, np.array([1, 0, 1]), mode="max", sampling_ratio=2, opset=10),
+    case("MaxRoiPool", IMAGE, np.insert(BOXES, 0, [1, 0, 1], axis=1), pooled_shape=[2, 3]),
+    case("DFT", floats(2, 6, 1), inverse=1),
+    case("DFT", floats(2, 3, 5, 1), 8, 2, onesided=1, opset=20),
+    case("STFT", floats(2, 12, 1), 3, floats(4), 4),
+    *(case(name, 7, periodic=0) for name in ["HannWindow", "HammingWindow", "BlackmanWindow"]),
+    case("MelWeightMatrix", 5, 32, 8000, 100.0, 4000.0),
 ]
 
 
@@ -148,6 +225,8 @@ CASES = [
 def test_operator(op_type, operands, opset, attrs, mode):
     net, operands = Net(opset), list(operands)
     for place, x in enumerate(operands):
+        if isinstance(x, list) and isinstance(x[0], float):
+            operands[place] = np.float32(x)
         if isinstance(x, np.ndarray) and mode != "constants":
             free = mode == "symbolic" and place == 0
             operands[place] = net.input(x, [None if free and n != 1 else n for n in x.shape])

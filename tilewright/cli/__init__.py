@@ -2,7 +2,7 @@
 
 import sys
 
-from tilewright.cli import farm, modules, records  # noqa: F401 (they add their commands)
+from tilewright.cli import check, farm, modules, records  # noqa: F401 (they add their commands)
 from tilewright.cli.commands import app
 from tilewright.errors import Error
 

@@ -94,7 +94,7 @@ def _can_follow(value: Value) -> bool:
 
 
 def _cells(value: Value, operands: Sequence[Sequence[Expr]] | None) -> Sequence[Expr]:
-    if (known := known_cells(value)) is not None:
+    if cell_total(value) <= MOST_CELLS and (known := known_cells(value)) is not None:
         return known
     read = _read(value)
     if value.op is None or operands is None:

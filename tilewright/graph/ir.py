@@ -25,6 +25,7 @@ from tilewright.runtime.containers import Container
 from tilewright.tir.expr import ONE, Const, Expr, Var, select
 
 SMALL = 64  # tensors of up to this many cells, such as shapes, are folded at once
+LARGEST = 1 << 36  # the cells of any tensor whose shape is fixed
 
 
 @dataclass(slots=True, eq=False)
@@ -52,6 +53,10 @@ class Value:
     needs: tuple[Value, ...] = ()  # the constants that `load` reads
     serial: int = field(default_factory=itertools.count().__next__, init=False)
     _held: Callable[[], Array | None] = field(default=lambda: None, init=False)
+
+    def __post_init__(self) -> None:
+        if LARGEST < cell_total(self) < math.inf:
+            raise ModelError(f"the tensor {self} has over {LARGEST:,} cells")
 
     @property
     def ndim(self) -> int:

@@ -59,7 +59,8 @@ def dtype_of(element_type: int) -> str:
     known = element_type in onnx.helper.get_all_tensor_dtypes()
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type).name if known else element_type
     if dtype not in dtypes.SCALARS:
-        raise ModelError(f"tensors of type {dtype} are not supported")
+        name = "string" if element_type == onnx.TensorProto.STRING else dtype
+        raise ModelError(f"tensors of type {name} are not supported")
     return str(dtype)
 
 

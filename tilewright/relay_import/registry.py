@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import TypeAlias, TypeVar
 
 from tilewright.errors import ModelError
@@ -79,6 +80,19 @@ def find_converter(op_type: str, opset: int, domain: str = "") -> Converter | No
         return own
     versions = _converters.get(name, {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
+
+
+@cache
+def keywords_of(converter: Converter) -> tuple[frozenset[str], bool]:
+    """The keywords that a converter names, and whether it takes others too."""
+    parameters = inspect.signature(converter).parameters.values()
+    named = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def reads_attribute(converter: Converter, name: str) -> bool:
+    named, takes_any = keywords_of(converter)
+    return name not in ("outputs", "used", "opset") and (takes_any or name in named)
 
 
 def supported_operators() -> dict[str, Converter]:

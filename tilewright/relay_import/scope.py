@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +24,15 @@ from tilewright.relay_import.functions import (
     standard_function,
 )
 from tilewright.relay_import.nodes import label, needed_in_order
-from tilewright.relay_import.registry import Converter, Results, find_converter, plain_domain
+from tilewright.relay_import.registry import (
+    Converter,
+    Results,
+    find_converter,
+    keywords_of,
+    plain_domain,
+)
 
-_MISFITS = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError)
+_MISFITS = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, MemoryError)
 
 
 @dataclass(slots=True)
@@ -115,11 +119,8 @@ class Scope:
         operands: list[Item | None],
         known: Mapping[str, object],
     ) -> Results:
-        keywords, takes_any = _keywords(converter)
-        if not takes_any:
-            _check_attributes(node, keywords.difference(known))
         attrs = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        attrs |= {name: value for name, value in known.items() if name in keywords}
+        attrs |= {name: value for name, value in known.items() if name in keywords_of(converter)[0]}
         given = max((place + 1 for place, x in enumerate(operands) if x is not None), default=0)
         return converter(*operands[:given], **attrs)
 
@@ -133,7 +134,6 @@ class Scope:
         if len(operands) > len(function.input) or any(used[len(function.output) :]):
             raise ModelError("it has more inputs or outputs than its function")
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
-        _check_attributes(node, {*function.attribute, *defaults})
         inputs: dict[str, Item | None] = dict.fromkeys(function.input)
         inputs.update(zip(function.input, operands, strict=False))
         body = replace(
@@ -181,17 +181,3 @@ class Subgraph:
         constants = initializers(self.proto, self.outer.model_file)
         scope = self.outer.inner({**constants, **dict(zip(names, inputs, strict=True))})
         return scope.convert(self.proto.node, [info.name for info in self.proto.output])
-
-
-@cache
-def _keywords(converter: Converter) -> tuple[frozenset[str], bool]:
-    """The keywords that a converter names, and whether it takes others too."""
-    parameters = inspect.signature(converter).parameters.values()
-    named = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
-
-
-def _check_attributes(node: onnx.NodeProto, known: Collection[str]) -> None:
-    for attribute in node.attribute:
-        if attribute.name not in known:
-            raise ModelError(f"the attribute {attribute.name!r} is not supported")

@@ -16,7 +16,12 @@ from tilewright.relay_import.functions import (
     schema_of,
 )
 from tilewright.relay_import.nodes import label, needed_in_order, subgraphs
-from tilewright.relay_import.registry import find_converter, full_name, plain_domain
+from tilewright.relay_import.registry import (
+    find_converter,
+    full_name,
+    plain_domain,
+    reads_attribute,
+)
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())  # a later one may change a meaning
@@ -62,9 +67,9 @@ class _Survey:
             opset = opsets.get(plain_domain(node.domain), 1 if plain_domain(node.domain) else 0)
             parts = [self.graph(graph, opsets, depth + 1) for graph in subgraphs(node)]
             function = called_function(node, self.functions)
-            if function is None:
-                census.unsupported.update(filter(None, [_refusal(node, opset)]))
-            elif depth <= MOST_NESTING and not find_converter(node.op_type, opset, node.domain):
+            census.unsupported.update(_refusals(node, opset, function))
+            overridden = find_converter(node.op_type, opset, node.domain)
+            if function and not overridden and depth <= MOST_NESTING:
                 parts.append(self.body(function, about, depth + 1))
             census.nodes += 1
             for part in parts:
@@ -89,21 +94,28 @@ class _Survey:
         return self.bodies[id(function)]
 
 
-def _refusal(node: onnx.NodeProto, opset: int) -> str | None:
-    """A node's operator, with any reason, if it cannot be converted."""
+def _refusals(node: onnx.NodeProto, opset: int, function: onnx.FunctionProto | None) -> list[str]:
+    """What stands in the way of converting a node: its operator, or some of its attributes."""
     name, schema = full_name(node.op_type, node.domain), schema_of(node.op_type, opset, node.domain)
-    if not plain_domain(node.domain) and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+    if not (plain_domain(node.domain) or OLDEST_OPSET <= opset <= NEWEST_OPSET):
         oldest = schema_of(node.op_type, OLDEST_OPSET)
-        unchanged = schema and oldest and oldest.since_version <= opset < OLDEST_OPSET
-        if not unchanged:
-            return f"{name} of opset {opset}, not {OLDEST_OPSET} to {NEWEST_OPSET}"
-    if find_converter(node.op_type, opset, node.domain) or has_function(schema):
-        return None
-    return f"{name}, for {OUT_OF_SCOPE[name]}" if name in OUT_OF_SCOPE else name
+        if not (oldest and oldest.since_version <= opset < OLDEST_OPSET):  # else it is the same
+            return [f"{name} of opset {opset}, which is not {OLDEST_OPSET} to {NEWEST_OPSET}"]
+    given = [attribute.name for attribute in node.attribute]
+    if converter := find_converter(node.op_type, opset, node.domain):
+        unread = [x for x in given if not reads_attribute(converter, x)]
+    elif function:
+        known = {*function.attribute, *(default.name for default in function.attribute_proto)}
+        unread = [x for x in given if x not in known]
+    elif schema and has_function(schema):
+        unread = [x for x in given if x not in schema.attributes]
+    else:
+        return [f"{name}, which is for {OUT_OF_SCOPE[name]}" if name in OUT_OF_SCOPE else name]
+    return [f"the attribute {x!r} of {name} node {label(node)!r}" for x in unread]
 
 
 def unsupported_operators(model: onnx.ModelProto) -> Counter[str]:
-    """The operators that the outputs need and that nothing converts, with their node counts."""
+    """The operators and attributes that the outputs need and nothing converts, with counts."""
     survey = _Survey(model)
     return survey.graph(model.graph, survey.opsets, 0).unsupported
 

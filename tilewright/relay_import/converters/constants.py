@@ -3,8 +3,11 @@
 from tilewright.errors import ModelError
 from tilewright.graph.ir import Value, apply, constant, literal
 from tilewright.graph.layout import reshaped
+from tilewright.ops import elementwise as ew
 from tilewright.ops import movement
 from tilewright.ops.sizes import cell_count
+from tilewright.relay_import.arithmetic import add, converted, indices
+from tilewright.relay_import.files import dtype_of
 from tilewright.relay_import.operands import extents_of
 from tilewright.relay_import.registry import converts
 from tilewright.tir.expr import Const
@@ -16,6 +19,7 @@ converts("Size")(lambda x: literal([cell_count(x.shape)], ()))
 def constant_node(
     *,
     value: Value | None = None,
+    sparse_value: Value | None = None,
     value_float: float | None = None,
     value_floats: list[float] | None = None,
     value_int: int | None = None,
@@ -23,7 +27,7 @@ def constant_node(
 ) -> Value:
     forms = {"float32": (value_float, value_floats), "int64": (value_int, value_ints)}
     given = [constant(x, dtype) for dtype, both in forms.items() for x in both if x is not None]
-    if len(given := [value, *given] if value else given) != 1:
+    if len(given := [*given, *filter(None, [value, sparse_value])]) != 1:
         raise ModelError("a constant has exactly one value")
     return given[0]
 
@@ -38,3 +42,10 @@ def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
     extents = x.shape[start:end]
     return literal(extents, (Const(len(extents)),))
+
+
+@converts("EyeLike", since=9)
+def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    rows, columns = x.shape
+    ones = apply(ew.equal, add(indices(rows, trailing=1), k), indices(columns))
+    return converted(ones, dtype_of(dtype) if dtype else x.dtype)

@@ -8,8 +8,7 @@ from tilewright.ops import movement, patterns
 from tilewright.ops.sizes import agree, cell_count
 from tilewright.relay_import import arithmetic
 from tilewright.relay_import.arithmetic import add, converted
-from tilewright.relay_import.operands import axis_in, sizes_of
-from tilewright.relay_import.operands import sizes_of as extents_of
+from tilewright.relay_import.operands import axis_in, extents_of, sizes_of
 from tilewright.relay_import.registry import converts
 from tilewright.tir import dtypes
 from tilewright.tir.expr import ONE, ZERO, Const

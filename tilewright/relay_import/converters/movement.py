@@ -11,8 +11,8 @@ from tilewright.ops import movement
 from tilewright.ops.movement import replaced
 from tilewright.ops.sizes import Shape, agree, cell_count, expect, simplify
 from tilewright.relay_import.operands import axes_in, axis_in, extents_of, integers_of, sizes_of
-from tilewright.relay_import.registry import converts
-from tilewright.tir.expr import ONE, ZERO, Const, Expr, select
+from tilewright.relay_import.registry import converts, one_of
+from tilewright.tir.expr import ONE, TRUE, ZERO, Const, Expr, select
 from tilewright.tir.intrinsics import all_of, any_of, ceildiv, maximum, minimum
 
 converts("Identity")(lambda x: x)
@@ -162,7 +162,9 @@ def split(x: Value, *, outputs: int, axis: int = 0, split: Sequence[int] = ()) -
 def split_13(
     x: Value, sizes: Value | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
 ) -> list[Value]:
-    return _split(x, axis, extents_of(sizes, "the sizes") if sizes else (), num_outputs or outputs)
+    if num_outputs not in (0, outputs):
+        raise ModelError(f"it has {outputs} outputs, but num_outputs is {num_outputs}")
+    return _split(x, axis, extents_of(sizes, "the sizes") if sizes else (), outputs)
 
 
 @converts("Pad", since=11)  # the widths and the fill became inputs
@@ -187,6 +189,10 @@ def pad(
         every = tuple(borders.get(axis, (ZERO, ZERO)) for axis in range(x.ndim))
         return apply(movement.pad, x, fill, pads=every)
     for axis, (before, after) in borders.items():
+        if any(simplify(width < 0) is TRUE for width in (before, after)):  # cells go first
+            start, stop = simplify(maximum(-before, 0)), simplify(x.shape[axis] + minimum(after, 0))
+            x = apply(movement.strided_slice, x, axis=axis, start=start, stop=stop)
+            before, after = simplify(maximum(before, 0)), simplify(maximum(after, 0))
         if (before, after) != (ZERO, ZERO):
             x = apply(movement.extend, x, axis=axis, before=before, after=after, mode=mode)
     return x
@@ -195,3 +201,39 @@ def pad(
 @converts("Pad")
 def pad_2(x: Value, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Value:
     return pad(x, constant(pads, "int64"), constant(value, x.dtype), mode=mode)
+
+
+@converts("CenterCropPad", since=18)
+def centre_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] = ()) -> Value:
+    pads: list[tuple[Expr, Expr]] = [(ZERO, ZERO)] * x.ndim
+    for axis, size in zip(axes or range(x.ndim), extents_of(shape, "the shape"), strict=True):
+        growth = size - x.shape[axis_in(x.ndim, axis)]
+        before = simplify(select(growth < 0, -(-growth // 2), growth // 2))
+        pads[axis] = before, simplify(growth - before)
+    return apply(movement.pad, x, constant(0, x.dtype), pads=tuple(pads))
+
+
+def _block_order(mode: str, blocksize: int) -> tuple[int, ...]:
+    """Where each axis of [n, c, y, row, x, column] stands when a block's cells are channels."""
+    if blocksize < 1:
+        raise ModelError(f"a block cannot have a size of {blocksize}")
+    return (
+        (0, 3, 5, 1, 2, 4) if one_of(("DCR", "CRD"), mode, "mode") == "DCR" else (0, 1, 3, 5, 2, 4)
+    )
+
+
+@converts("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    order, (n, c, height, width), size = _block_order(mode, blocksize), x.shape, Const(blocksize)
+    rows, columns = simplify(height // size), simplify(width // size)
+    blocks = transposed(reshaped(x, (n, c, rows, size, columns, size)), order)
+    return reshaped(blocks, (n, simplify(c * size * size), rows, columns))
+
+
+@converts("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    order, (n, c, rows, columns), size = _block_order(mode, blocksize), x.shape, Const(blocksize)
+    apart = (n, simplify(c // (size * size)), rows, size, columns, size)
+    blocks = reshaped(x, tuple(apart[axis] for axis in order))
+    pixels = transposed(blocks, [order.index(axis) for axis in range(6)])
+    return reshaped(pixels, (*apart[:2], simplify(rows * size), simplify(columns * size)))

@@ -29,8 +29,7 @@ from tilewright.relay_import.arithmetic import (
     subtract,
     working_dtype,
 )
-from tilewright.relay_import.operands import axis_in
-from tilewright.relay_import.operands import sizes_of as extents_of
+from tilewright.relay_import.operands import axis_in, constant_of, extents_of
 from tilewright.relay_import.registry import converts, one_of
 from tilewright.tir import dtypes
 from tilewright.tir.expr import ONE, TRUE, Const, Expr, select
@@ -199,7 +198,7 @@ def resize(
     if cell_total(target) != len(along) or (roi and cell_total(roi) != 2 * len(along)):
         raise ModelError(f"the scales, sizes or crop do not describe {len(along)} axes")
     if scales:
-        numbers = scales.array.ravel().tolist()
+        numbers = constant_of(scales, "the scales").array.ravel().tolist()
         stretches = list(map(_by_scale, extents, numbers))
     else:
         stretches = _by_sizes(extents, extents_of(target, "the sizes"), keep_aspect_ratio_policy)
@@ -246,7 +245,7 @@ def _crops(roi: Value | None, place: int) -> bool:
 def resize_10(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """There was one way to place cells. The nearest is below when enlarging, and else above."""
     stretched = partial(resize, coordinate_transformation_mode="asymmetric")
-    factors = scales.array
+    factors = constant_of(scales, "the scales").array
     if mode != "nearest":
         return stretched(x, None, constant(factors), mode=mode.removeprefix("bi"))
     x = stretched(x, None, constant(np.minimum(factors, 1)), nearest_mode="ceil")

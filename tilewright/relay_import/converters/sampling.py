@@ -24,7 +24,7 @@ from tilewright.relay_import.arithmetic import (
     widened,
 )
 from tilewright.relay_import.converters.convolutions import kernel_of, windows_of
-from tilewright.relay_import.operands import sizes_of as extents_of
+from tilewright.relay_import.operands import extents_of
 from tilewright.relay_import.registry import converts, one_of
 from tilewright.tir.expr import ONE, Const, Expr
 from tilewright.tir.intrinsics import maximum

@@ -15,13 +15,13 @@ from tilewright.ops import movement, patterns, product, signal
 from tilewright.ops.sizes import agree, cell_count, expect, simplify
 from tilewright.relay_import.arithmetic import add, converted, divide, indices, multiply
 from tilewright.relay_import.files import dtype_of
-from tilewright.relay_import.operands import axis_in, integers_of
-from tilewright.relay_import.operands import sizes_of as extents_of
+from tilewright.relay_import.operands import axis_in, extents_of, integers_of
 from tilewright.relay_import.registry import converts
 from tilewright.tir.expr import ONE, ZERO, Const, Expr
 from tilewright.tir.intrinsics import maximum
 
 TWO = Const(2)
+LONGEST = 1 << 30
 DIRECT = 64  # the longest transform that is not cut in shorter ones
 DIRECT_PRIME = 256  # and the longest that is not made a convolution, if it cannot be cut
 
@@ -91,6 +91,8 @@ def _transform(x: Value, bins: Expr, sign: int) -> Value:
     """The first `bins` of `sum(x[j] * exp(sign * 2 pi i * j * k / n))`, for each row of n cells."""
     if not isinstance(length := x.shape[-1], Const) or (n := length.value) <= DIRECT:
         return _direct(x, bins, sign)
+    if n > LONGEST:
+        raise ModelError(f"cannot transform over {LONGEST:,} cells")
     passes = math.ceil(math.log(n, DIRECT) - 1e-9)
     divisors = [d for d in range(2, math.isqrt(n) + 1) if n % d == 0]
     if divisors:

@@ -19,8 +19,7 @@ from tilewright.ops.sizes import agree, cell_count, expect, simplify
 from tilewright.ops.window import Window
 from tilewright.relay_import.arithmetic import add
 from tilewright.relay_import.converters.convolutions import kernel_of, windows_over
-from tilewright.relay_import.operands import integers_of
-from tilewright.relay_import.operands import sizes_of as extents_of
+from tilewright.relay_import.operands import extents_of, integers_of
 from tilewright.relay_import.registry import converts
 from tilewright.tir.expr import ONE, ZERO, Const, Expr
 from tilewright.tir.intrinsics import ceildiv, maximum, minimum
