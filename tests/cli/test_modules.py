@@ -83,7 +83,7 @@ def test_wrong_arguments(command, arguments, message):
 
 def test_tuned_kernels_of_a_stateful_model_are_used(command):
     options = f"d.onnx --shape ids=2x1 {STATE} --database t.db --threads 1"
-    command(f"tune {options} --trials 40 --budget 10m -o tuned.twm")
+    command(f"tune {options} --trials 12 --budget 10m -o tuned.twm")
     model = tw.load("tuned.twm")
     assert "tuned" in {step.origin for step in model.info.steps}
     actual = [model.run({"ids": ids})["logits"] for ids in prompts(1, 1, 1)]

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 def made_up_inputs(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
     parameters = model.info.inputs
     sizes = bind_shapes(parameters, shapes)
-    if unknown := [name for name in model.info.sizes if name not in sizes]:
+    extents = dict.fromkeys(n for p in parameters for n in p.shape or () if isinstance(n, str))
+    if unknown := [name for name in extents if name not in sizes]:
         raise ArgumentError(f"the sizes {unknown} are symbolic: give --shape or --inputs")
     rng = np.random.default_rng(0)
     return {p.name: sample_array(rng, concrete(p.shape, sizes), p.dtype) for p in parameters}
