@@ -46,7 +46,7 @@ def moved_axis(x: Value, source: int, target: int) -> Value:
 def _position(sequence: Tensors, position: Expr, spare: int = 0) -> Expr:
     """A position that may count from the end, and may be `spare` past the last tensor."""
     length = sequence.length
-    inside = all_of([-length <= position, position < length + spare])
+    inside = all_of([length + spare > 0, -length <= position, position < length + spare])
     expect(inside, "a position is out of range for its sequence")
     return named(select(position < 0, position + length, position), "position")
 

@@ -167,7 +167,7 @@ def sequence_map(first: Item, *others: Item, body: Subgraph) -> Sequence[Item]:
 
     kinds = [unwrapped(info.type, f"the output {info.name!r}")[0] for info in body.proto.output]
     mapped: Sequence[Item] = [empty(dtype=kind.elem_type) for kind in kinds]
-    if not isinstance(count, Const):
+    if not (isinstance(first, Listed) and isinstance(count, Const)):
         return repeat(count, mapped, one_more)[0]
     for place in range(count.value):
         mapped = one_more(Const(place), mapped).carried
