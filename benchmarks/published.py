@@ -37,7 +37,9 @@ def minilm_optimized(folder):
 
     case, path = minilm(folder), folder / "minilm_optimized.onnx"
     if not path.exists():
-        optimized = optimize_model(str(case.path), "bert", num_heads=12, hidden_size=384)
+        optimized = optimize_model(
+            str(case.path), "bert", num_heads=12, hidden_size=384, opt_level=0
+        )
         optimized.save_model_to_file(str(path))
     return Case(path, case.inputs)
 
