@@ -11,7 +11,7 @@ from tilewright.tir.access import span
 from tilewright.tir.division import RULES, SYMBOLIC_RULES, recombine
 from tilewright.tir.expr import binary, negate, select
 from tilewright.tir.footprint import footprint
-from tilewright.tir.linear import linear
+from tilewright.tir.linear import linear, stride_along
 from tilewright.tir.solve import solve
 
 x, y, r, n = map(Var, "xyrn")
@@ -224,3 +224,8 @@ def test_a_solution_holds_wherever_the_equations_do():
                 assert values is not None, (indices, others)
                 assert all(value(atom, a) == value(v.expr(), b) for atom, v in values.items())
     assert solved > 250
+
+
+def test_arithmetic_on_floats_has_no_stride():
+    i = Var("i")
+    assert stride_along(i.astype("float32") * 2.0, i) is None

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.tir import dtypes
 from tilewright.tir.expr import Address, Binary, Call, Const, Expr, Load, Var
 
 
@@ -87,10 +88,12 @@ def constant(value: int) -> Linear:
 
 
 def linear(expr: Expr) -> Linear:
-    """An integer expression with its sums and products multiplied out."""
+    """An expression with its sums and products of integers multiplied out."""
     if (form := expr.form) is None:
         op = expr.op if isinstance(expr, Binary) else None
-        if isinstance(expr, Const):
+        if dtypes.is_float(expr.dtype):
+            form = Linear({expr: 1})
+        elif isinstance(expr, Const):
             form = constant(expr.value)
         elif op in ("+", "-"):
             form = linear(expr.operands[0]).plus(linear(expr.operands[1]), 1 if op == "+" else -1)
