@@ -51,8 +51,13 @@ def _profile(
 ) -> dict[str, Any]:
     from tilewright.tuner.ceilings import peak_flops, read_bandwidth
 
-    peak = peak_flops(threads, device)
-    bandwidth = read_bandwidth(threads, model.module.weight_bytes(model.name), device)
+    if model.manifest.target.gpu:
+        from tilewright.tuner.gpu.ceilings import ceilings
+
+        peak, bandwidth = ceilings(model.manifest.target, device)
+    else:
+        peak = peak_flops(threads, device)
+        bandwidth = read_bandwidth(threads, model.module.weight_bytes(model.name), device)
     calls = defaultdict(list)
     for step, time_taken, (flops, size) in zip(
         model.info.steps, times.steps, times.work, strict=True

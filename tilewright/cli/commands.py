@@ -23,10 +23,11 @@ from tilewright.cli.arguments import (
 )
 from tilewright.cli.bench import benchmark, describe_benchmark, made_up_inputs
 from tilewright.cli.show import Stage, show_stage, show_stored
+from tilewright.errors import ArgumentError
 from tilewright.runtime.call import Inputs
 from tilewright.runtime.model import Model
 from tilewright.runtime.module_file import is_module
-from tilewright.target import NAMED
+from tilewright.target import GPU_APIS, NAMED, NAMED_GPUS
 
 if TYPE_CHECKING:
     from tilewright.rpc import RemoteModel
@@ -50,7 +51,12 @@ Database = Annotated[
     Path | None, typer.Option(help="Tuning records. By default, one in your data folder.")
 ]
 Threads = Annotated[int | None, typer.Option(help="By default, every core that may be used.")]
-Target = Annotated[str | None, typer.Option(help=f"One of host, {', '.join(NAMED)}.")]
+Target = Annotated[
+    str | None, typer.Option(help=f"One of host, {', '.join([*GPU_APIS, *NAMED, *NAMED_GPUS])}.")
+]
+Gpu = Annotated[
+    str | None, typer.Option("--target", help=f"{' or '.join(GPU_APIS)}, in place of the CPU.")
+]
 State = Annotated[
     list[str] | None,
     typer.Option(help="An input and the output that is kept for it, as in past=present."),
@@ -82,6 +88,7 @@ def tune(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also compile, to this module.")
     ] = None,
+    target: Gpu = None,
     device: Device = None,
     cluster: Annotated[
         str | None, typer.Option(help="The address of a Dask scheduler, to build on its workers.")
@@ -95,6 +102,7 @@ def tune(
     check_writable(output)
     shapes, seconds, status = parse_shapes(shape), parse_budget(budget), 0
     options = {"typical": parse_shapes(typical), "cluster": cluster, "trials": trials}
+    options["target"] = target
     options |= {"inputs": (arrays := read_arrays(inputs) if inputs else None), "device": device}
     options["state"] = pairs = parse_pairs(state)
     try:
@@ -147,6 +155,7 @@ def run(
     shape: Shapes = None,
     database: Database = None,
     threads: Threads = None,
+    target: Gpu = None,
     device: Device = None,
     function: Function = None,
     as_json: Json = False,
@@ -155,7 +164,8 @@ def run(
     check_writable(output)
     arrays = read_arrays(inputs)
     shapes = parse_shapes(shape)
-    with _opened(model, function, shapes, database, threads, device, arrays) as (opened, remote):
+    place = database, threads, target, device
+    with _opened(model, function, shapes, *place, arrays) as (opened, remote):
         outputs = (remote or opened).run_tensors(arrays)
     if output:
         write_arrays(output, outputs)
@@ -178,13 +188,15 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2,
     database: Database = None,
     threads: Threads = None,
+    target: Gpu = None,
     device: Device = None,
     function: Function = None,
     as_json: Json = False,
 ) -> None:
     """Time a model on this machine, or on a device."""
     shapes, given = parse_shapes(shape), read_arrays(inputs) if inputs else None
-    with _opened(model, function, shapes, database, threads, device, given) as (opened, remote):
+    place = database, threads, target, device
+    with _opened(model, function, shapes, *place, given) as (opened, remote):
         arrays = made_up_inputs(opened, shapes) if given is None else given
         facts = benchmark(opened, arrays, seconds, profile, remote)
     print_result(facts, describe_benchmark(facts), as_json)
@@ -219,14 +231,17 @@ def _opened(
     shapes: dict[str, tuple[int, ...]],
     database: Path | None,
     threads: int | None,
+    target: str | None,
     device: str | None,
     inputs: Inputs | None,
 ) -> Iterator[tuple[Model, "RemoteModel | None"]]:
     """The model, and its copy on `device`, which is leased only once the model is compiled."""
     if is_module(path):
+        if target is not None:
+            raise ArgumentError(f"{path} is compiled already, so it takes no --target")
         model = tw.load(path, threads)
     else:
-        model = tw.compile(path, shapes, database, threads, device=device)
+        model = tw.compile(path, shapes, database, threads, target, device=device)
     model = model if inputs is None else model.specialize(inputs)
     model = model if function is None else model[function]
     if device is None:

@@ -28,7 +28,7 @@ from tilewright.graph.state import Pairs, checked_pairs, declare_globals, with_s
 from tilewright.lower import lower_func
 from tilewright.relay_import import import_model
 from tilewright.relay_import.replaying import FrozenModel
-from tilewright.rpc import describe_device
+from tilewright.rpc import describe_device, open_pool
 from tilewright.runtime.abi import Parameter
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.call import PLAN, RUN
@@ -38,7 +38,7 @@ from tilewright.runtime.model import Model
 from tilewright.runtime.module import Module
 from tilewright.runtime.module_file import add_piece
 from tilewright.runtime.threads import thread_count
-from tilewright.target import Target, resolve
+from tilewright.target import GPU_APIS, Target, resolve
 from tilewright.tir import PrimFunc
 from tilewright.tuner.database import Database
 from tilewright.tuner.selection import Selection, select
@@ -68,10 +68,14 @@ def compile(
     Several models, by name, become the functions of one module. `shapes` is then by function too.
 
     device: the key of a tracker's devices, whose CPU and cores stand for `target` and `threads`.
+        With the target "vulkan" or "cuda", their GPU does.
     state: for each input that is to be a global, the output that is stored in it.
     initial_state: arrays that the globals start from.
     """
-    if device is not None:
+    if device is not None and isinstance(target, str) and target.startswith(GPU_APIS):
+        with open_pool(device) as devices:
+            target = devices.gpu(target)
+    elif device is not None:
         if target is not None:
             raise ArgumentError("give `target` or `device`, not both")
         there = describe_device(device)

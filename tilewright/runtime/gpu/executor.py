@@ -1,11 +1,11 @@
 """Running the routines of one bundle on this machine's GPU."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
-from tilewright.runtime.gpu.bundle import Bundle, decode, shaders
+from tilewright.runtime.gpu.bundle import decode, shaders
 from tilewright.runtime.gpu.device import Device, Memory, Submit, device_for
 from tilewright.runtime.gpu.plan import Plan
 from tilewright.target import Target
@@ -15,8 +15,8 @@ BRIEF_SECONDS, BRIEF_CALLS = 5e-4, 8  # a step this short is timed in a row, to 
 
 
 class _Recording:
-    def __init__(self, bundle: Bundle, device: Device, name: str, slots: int, *values: Any) -> None:
-        self.plan, self._device = Plan(bundle, name, slots, values), device
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self.plan, self._device = plan, device
 
     @cached_property
     def whole(self) -> Submit:
@@ -40,13 +40,13 @@ class Executor:
             code: text for shader in kernels for code, text in shader.failures.items()
         }
         self._scratch: dict[int, tuple[int, Memory]] = {}
-        self._recording = lru_cache(KEPT_PLANS)(partial(_Recording, self.bundle, self.device))
+        self._recordings: dict[str, _Recording] = {}
 
     def starter(
         self, name: str, memories: Sequence[Memory], values: Sequence[Any]
     ) -> Callable[[], None]:
         """What starts a routine, with all its kernels as one piece of work."""
-        recording = self._recording(name, len(memories), *values)
+        recording = self._recording(name, len(memories), values)
         return partial(recording.whole, [*memories, *self._scratch_for(recording.plan)])
 
     def finish(self) -> None:
@@ -54,7 +54,7 @@ class Executor:
 
     def profile(self, name: str, memories: Sequence[Memory], values: Sequence[Any]) -> list[float]:
         """Run a routine, and give the seconds of each routine that it invokes."""
-        recording, times = self._recording(name, len(memories), *values), []
+        recording, times = self._recording(name, len(memories), values), []
         every = [*memories, *self._scratch_for(recording.plan)]
         for submit in recording.parts:
             start = partial(submit, every)
@@ -72,6 +72,16 @@ class Executor:
                 start()
 
         return self.device.seconds(start_all) / calls
+
+    def _recording(self, name: str, slots: int, values: Sequence[Any]) -> _Recording:
+        key = f"{name} {values}"  # text, since Python equates 0.0 with -0.0
+        found = self._recordings.pop(key, None)
+        self._recordings[key] = found or _Recording(
+            Plan(self.bundle, name, slots, values), self.device
+        )
+        if len(self._recordings) > KEPT_PLANS:
+            del self._recordings[next(iter(self._recordings))]
+        return self._recordings[key]
 
     def _scratch_for(self, plan: Plan) -> list[Memory]:
         for place, size in enumerate(plan.scratch):
