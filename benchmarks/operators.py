@@ -19,6 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tilewright as tw
 from benchmarks import engines
+from benchmarks.tables import print_table
 
 SECONDS = 0.08  # for each engine, in each round
 ROUNDS = 2
@@ -108,6 +109,9 @@ FAMILIES = {
     "Exp": lambda n: node("Exp", floats(n, n)),
     "Log": lambda n: node("Log", floats(n, n, low=0.1)),
     "Sin": lambda n: node("Sin", floats(n, n)),
+    "Mod": lambda n: node("Mod", floats(n, n), np.float32(0.3), fmod=1),
+    "Tanh, float64": lambda n: node("Tanh", floats(n // 4, n, dtype="float64")),
+    "Sinh": lambda n: node("Sinh", floats(n // 4, n)),
     "Atan": lambda n: node("Atan", floats(n, n)),
     "Sigmoid": lambda n: node("Sigmoid", floats(n, n)),
     "Gelu": lambda n: node("Gelu", floats(n, n)),
@@ -241,25 +245,23 @@ def compare(model, feeds, threads, folder):
     return min(ours), min(theirs)
 
 
+def row(name, threads, folder):
+    cells = {}
+    for size, n in (("small", 64), ("large", 1024)):
+        ours, theirs = compare(*FAMILIES[name](n), threads, folder)
+        cells |= {f"{size}, us": round(ours), f"ONNX Runtime, {size}": round(theirs)}
+        cells[f"{size} ratio"] = theirs / ours
+    return name, cells
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", help="only the families that match it")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
-    print("| Operator | Small, us | ONNX Runtime | Ratio | Large, us | ONNX Runtime | Ratio |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    ratios = {}
+    names = filter(re.compile(options.pattern).search, FAMILIES)
     with tempfile.TemporaryDirectory() as folder:
-        for name in filter(re.compile(options.pattern).search, FAMILIES):
-            cells = []
-            for n in (64, 1024):
-                ours, theirs = compare(*FAMILIES[name](n), options.threads, Path(folder))
-                ratios[name] = theirs / ours
-                cells += [f"{ours:.1f}", f"{theirs:.1f}", f"{ratios[name]:.2f}"]
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    worst, mean = min(ratios, key=ratios.get), statistics.geometric_mean(ratios.values())
-    print(f"\nOn the large inputs, the geometric mean is {mean:.2f}x,", end=" ")
-    print(f"and the least is {ratios[worst]:.2f}x ({worst}).")
+        print_table(row(name, options.threads, Path(folder)) for name in names)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks import engines, workloads
 from benchmarks.__main__ import TOLERANCE, compile_modules
+from benchmarks.recurrent import write_lstm
 from benchmarks.tables import print_table
 
 PEER = "ONNX Runtime"
@@ -71,7 +72,21 @@ def resnet18_int8(folder, form):
     return Case(path, inputs, original)
 
 
+def lstm(folder):
+    return Case(path := folder / "lstm.onnx", write_lstm(path))
+
+
+def lstm_int8(folder):
+    from onnxruntime.quantization import quantize_dynamic
+
+    case, path = lstm(folder), folder / "lstm_int8.onnx"
+    quantize_dynamic(case.path, path)
+    return Case(path, case.inputs, case.path)
+
+
 MODELS = {
+    "lstm": lstm,
+    "lstm_int8": lstm_int8,
     "minilm": minilm,
     "minilm_int8": partial(minilm, file="model_quantized"),
     "minilm_optimized": minilm_optimized,

@@ -79,7 +79,14 @@ def layer_norm(net):
     return net.LayerNormalization(_input(net, _size(net, 30), width), net.random(width))
 
 
-KINDS = [dense, sliced_weights, conv, depthwise, pool, attention, softmax, layer_norm]
+def recurrent(net):
+    kind, gates = [("GRU", 3), ("LSTM", 4)][_size(net, 2) - 1]
+    x, width = _input(net, 3, _size(net, 20), 4, free=1), 60 + _size(net, 80)
+    weights = net.random(2, gates * width, 4), net.random(2, gates * width, width) / 8
+    return net.node(kind, x, *weights, hidden_size=width, direction="bidirectional")
+
+
+KINDS = [dense, sliced_weights, conv, depthwise, pool, attention, softmax, layer_norm, recurrent]
 
 
 def check_space(kind, seed, points=2):
