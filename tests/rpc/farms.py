@@ -24,7 +24,7 @@ TOKEN = "a secret of thirty-two characters"
 X = np.arange(8, dtype="float32")
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"

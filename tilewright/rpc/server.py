@@ -186,11 +186,26 @@ def this_machine() -> str:
 
 
 def _processor() -> str:
-    """The model's name and its highest clock, as far as the system tells."""
+    """The model's name, its highest clock and any GPUs beside it, as far as the system tells."""
     parts = []
     with suppress(OSError):
         parts += re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)[:1]
     with suppress(OSError, ValueError):
         khz = Path("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").read_text()
         parts.append(f"{int(khz) / 1e6:.1f} GHz")
-    return " at ".join(parts)[:MAX_TEXT]
+    return ", ".join(filter(None, [" at ".join(parts), *sorted(_gpus())]))[:MAX_TEXT]
+
+
+def _gpus() -> set[str]:
+    """By their PCI numbers, since asking a driver would take seconds, and memory on the GPU."""
+
+    def number(device: Path, name: str) -> str:
+        return (device / name).read_text().strip().removeprefix("0x")
+
+    with suppress(OSError):
+        return {
+            f"GPU {number(device, 'vendor')}:{number(device, 'device')}"
+            for device in Path("/sys/bus/pci/devices").iterdir()
+            if number(device, "class").startswith("03")
+        }
+    return set()

@@ -235,7 +235,7 @@ class RemoteModel:
         return view
 
     def run(self, inputs: Inputs) -> dict[str, Array]:
-        return unpack_outputs(self._model.info, self.run_tensors(inputs))
+        return unpack_outputs(self._model.info.containers, self.run_tensors(inputs))
 
     def run_tensors(self, inputs: Inputs) -> dict[str, Array]:
         """`run`, with sequences and optionals left as the tensors that stand for them."""
@@ -260,8 +260,8 @@ class RemoteModel:
     def _call(
         self, inputs: Inputs, timing: Repeats | jobs.Profile | jobs.Benchmark | None
     ) -> SessionReply:
-        inputs = pack_inputs(self._model.info, inputs)
-        check_names(inputs, [parameter.name for parameter in self._model.info.inputs])
+        names = [parameter.name for parameter in self._model.info.inputs]
+        check_names(inputs := pack_inputs(self._model.info.containers, names, inputs), names)
         uploads: list[Upload] = []
         given = {name: self.session.refer_to(x, name, uploads) for name, x in inputs.items()}
         job = jobs.CallModel(self._handle.held, self._model.name, given, timing)
