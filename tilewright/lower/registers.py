@@ -35,7 +35,7 @@ from tilewright.tir import (
     dtypes,
 )
 from tilewright.tir.access import Access, accesses, span
-from tilewright.tir.expr import ONE, ZERO, select
+from tilewright.tir.expr import ONE, ZERO, negate, select
 from tilewright.tir.facts import is_index, slack
 from tilewright.tir.intrinsics import all_of, conjuncts
 from tilewright.tir.linear import linear
@@ -81,6 +81,7 @@ class _Accumulators:
     cell: tuple[Expr, ...]
     tile: list[For]
     touched: Expr
+    opening: Access  # the first in the text
     in_vectors: bool  # whether the updates take the tile's last loop at once, as an intrinsic's do
 
     def promoted(self, previous: Stmt, analyzer: Analyzer) -> list[Stmt]:
@@ -96,7 +97,10 @@ class _Accumulators:
                 result = select(self.touched, result, first)
         else:
             written = self.touched
-            first = select(written, buffer[self.cell], Const(0, buffer.dtype))
+            # A cell that an init is about to set may never have been written.
+            fresh = _at_first_step(self.opening, self.tile, facts.assume(written))
+            needed = written if fresh is None else all_of([written, negate(fresh)])
+            first = select(needed, buffer[self.cell], Const(0, buffer.dtype))
         updated: tuple[Expr, ...] = slot
         if self.in_vectors:
             updated = (*slot[:-1], Ramp(ZERO, ONE, tile_steps(self.tile[-1])))
@@ -205,7 +209,7 @@ def _accumulators(loop: Stmt, analyzer: Analyzer) -> _Accumulators | None:
             and not any(_hides_cells(stmt, buffer) for stmt in walk(loop))
             and (touched := _first_step(touches, tile, analyzer)) is not None
         ):
-            return _Accumulators(loop, buffer, cell, tile, touched, bool(lanes))
+            return _Accumulators(loop, buffer, cell, tile, touched, touches[0], bool(lanes))
     return None
 
 
@@ -240,14 +244,20 @@ def _one_cell_each(cell: Sequence[Expr], tile: Sequence[For]) -> bool:
 def _first_step(touches: list[Access], tile: list[For], analyzer: Analyzer) -> Expr | None:
     """The condition that the loop's first step writes a cell, if no other cell is ever touched."""
     write = next(access for access in reversed(touches) if access.writes)
-    first = {loop.var: ZERO for loop in write.loops if loop not in tile}
-    parts = [*write.conditions, *(loop.extent > 0 for loop in write.loops)]
-    if any(part.buffers for part in parts):
-        return None
     facts = analyzer.bind_all((loop.var, loop.extent) for loop in tile)
-    condition = facts.simplify(substitute(all_of(parts), first))
+    if (condition := _at_first_step(write, tile, facts)) is None:
+        return None
     for access in touches if conjuncts(condition) else ():
         facts = analyzer.bind_all((loop.var, loop.extent) for loop in access.loops)
         if not facts.assume(all_of(access.conditions)).proves(condition):
             return None
     return condition
+
+
+def _at_first_step(write: Access, tile: list[For], facts: Analyzer) -> Expr | None:
+    """The condition that a write happens in the first step of its loops, other than the tile's."""
+    first = {loop.var: ZERO for loop in write.loops if loop not in tile}
+    parts = [*write.conditions, *(loop.extent > 0 for loop in write.loops)]
+    if not write.writes or any(part.buffers for part in parts):
+        return None
+    return facts.simplify(substitute(all_of(parts), first))
