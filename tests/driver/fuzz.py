@@ -1,6 +1,6 @@
 """Seeded random models, compiled and compared with ONNX Runtime.
 
-python -m tests.driver.fuzz --count 5000 [--first SEED] [--show]
+python -m tests.driver.fuzz --count 5000 [--first SEED] [--target T] [--show]
 
 A model grows node by node. ONNX Runtime evaluates each as it is added, which gives its shape and
 dtype, and rejects those that make no sense.
@@ -181,10 +181,10 @@ class RandomModel:
                 np.testing.assert_array_equal(got, want, err_msg=output.name)
 
 
-def check(seed):
+def check(seed, target=None):
     """Compare one model, and one with symbolic sizes again at other sizes. Returns the model."""
     case = RandomModel(seed)
-    compiled = tw.compile(case.model, threads=2)
+    compiled = tw.compile(case.model, threads=2, target=target)
     case.compare(compiled.run(case.net.feeds), reference(case.model, case.net.feeds))
     try:
         feeds = case.resized_feeds()
@@ -199,12 +199,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--target", help="one that this CPU can run, such as x86-64-v3")
     parser.add_argument("--show", action="store_true", help="print each failure in full")
     options = parser.parse_args()
     operators, failures = Counter(), 0
     for seed in range(options.first, options.first + options.count):
         try:
-            operators.update(node.op_type for node in check(seed).graph.node)
+            operators.update(node.op_type for node in check(seed, options.target).graph.node)
         except Exception as error:
             failures += 1
             message = " ".join(str(error).split())[:250]
