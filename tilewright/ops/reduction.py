@@ -14,6 +14,7 @@ from tilewright.tir.intrinsics import ceildiv, maths
 
 LONG_SUM = 4096  # a float sum of more terms than this is added up in blocks
 BLOCK = 1024
+ROW_BLOCK = 256
 
 
 def widened(x: Expr) -> Expr:
@@ -26,23 +27,35 @@ def narrowed(x: Tensor, dtype: str) -> Tensor:
 
 
 def blocked_sum(
-    name: str, shape: Sequence[Expr], extent: Expr, term: Callable[[Sequence[Expr], Expr], Expr]
+    name: str,
+    shape: Sequence[Expr],
+    extent: Expr,
+    term: Callable[[Sequence[Expr], Expr], Expr],
+    of_rows: bool = False,
 ) -> Tensor:
-    """The sum of `term(indices, k)` over `k` in `range(extent)`, as a sum of short sums."""
-    sizes = range(2 * BLOCK, BLOCK // 4, -1) if isinstance(extent, Const) else range(0)
-    size = next((size for size in sizes if extent % size is ZERO), BLOCK)
+    """The sum of `term(indices, k)` over `k` in `range(extent)`, as a sum of short sums.
+
+    A sum `of_rows` keeps its blocks outermost, so that its vectors run along the rows.
+    """
+    usual, place = (ROW_BLOCK, 0) if of_rows else (BLOCK, len(shape))
+    sizes = range(2 * usual, usual // 4, -1) if isinstance(extent, Const) else range(0)
+    size = next((size for size in sizes if extent % size is ZERO), usual)
     blocks = simplify(ceildiv(extent, size))
     k, block = te.reduce_axis((0, size), "k"), te.reduce_axis((0, blocks), "block")
 
     def partial_sum(*at: Expr) -> te.Reduce:
-        position = at[-1] * size + k
+        position = at[place] * size + k
         inside = TRUE if simplify(extent % size) is ZERO else position < extent
-        return te.sum(term(at[:-1], position), k, where=inside)
+        return te.sum(term(replaced(at, place), position), k, where=inside)
 
-    partial = stage(f"partial_{name}", [*shape, blocks], partial_sum)
+    partial = stage(f"partial_{name}", [*shape[:place], blocks, *shape[place:]], partial_sum)
+
+    def one_block(at: Sequence[Expr], number: Expr) -> Expr:
+        return partial[(*at[:place], number, *at[place:])]
+
     if isinstance(blocks, Const) and blocks.value > LONG_SUM:
-        return blocked_sum(name, shape, blocks, lambda at, block: partial[(*at, block)])
-    return stage(name, shape, lambda *at: te.sum(partial[(*at, block)], block))
+        return blocked_sum(name, shape, blocks, one_block, of_rows)
+    return stage(name, shape, lambda *at: te.sum(one_block(at, block), block))
 
 
 def _reduce(name: str, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -55,7 +68,10 @@ def _reduce(name: str, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
 
     count = cell_count(extents)
     if op == "+" and dtypes.is_float(x.dtype) and simplify(count <= LONG_SUM) is not TRUE:
-        return blocked_sum(name, shape, count, lambda at, k: term(at, unflatten(k, extents)))
+        of_rows = any(simplify(extent < 4) is not TRUE for extent in x.shape[max(axes) + 1 :])
+        return blocked_sum(
+            name, shape, count, lambda at, k: term(at, unflatten(k, extents)), of_rows
+        )
     along = [te.reduce_axis((0, extent), f"k{n}") for n, extent in enumerate(extents)]
     return stage(name, shape, lambda *at: te.reduce(op, term(at, along), along))
 
