@@ -20,6 +20,7 @@ from onnx import TensorProto, helper, numpy_helper
 import tilewright as tw
 from benchmarks import engines
 from benchmarks.tables import print_table
+from tilewright.tuner.database import Database
 
 SECONDS = 0.08  # for each engine, in each round
 ROUNDS = 2
@@ -229,9 +230,9 @@ def microseconds(run, feeds):
     return statistics.median(times[len(times) // 4 :]) * 1e6
 
 
-def compare(model, feeds, threads, folder):
+def compare(model, feeds, threads, database):
     """Our time and theirs. Their session lives only while it is timed, since its threads spin."""
-    compiled = tw.compile(model, threads=threads, database=folder / "none.db")
+    compiled = tw.compile(model, threads=threads, database=database)
     ours, theirs = [], []
     for _ in range(ROUNDS):
         ours.append(microseconds(compiled.run, feeds))
@@ -245,10 +246,10 @@ def compare(model, feeds, threads, folder):
     return min(ours), min(theirs)
 
 
-def row(name, threads, folder):
+def row(name, threads, database):
     cells = {}
     for size, n in (("small", 64), ("large", 1024)):
-        ours, theirs = compare(*FAMILIES[name](n), threads, folder)
+        ours, theirs = compare(*FAMILIES[name](n), threads, database)
         cells |= {f"{size}, us": round(ours), f"ONNX Runtime, {size}": round(theirs)}
         cells[f"{size} ratio"] = theirs / ours
     return name, cells
@@ -261,7 +262,9 @@ def main():
     options = parser.parse_args()
     names = filter(re.compile(options.pattern).search, FAMILIES)
     with tempfile.TemporaryDirectory() as folder:
-        print_table(row(name, options.threads, Path(folder)) for name in names)
+        with Database(empty := Path(folder, "empty.db"), create=True):
+            pass
+        print_table(row(name, options.threads, empty) for name in names)
 
 
 if __name__ == "__main__":
