@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu import devices
+
 ROOT = Path(__file__).parents[2]
 SMALLER = {
     "01_matmul": ["100"],
@@ -15,11 +17,14 @@ SMALLER = {
     "06_tune_a_kernel": ["2"],
     "07_search_space": ["4"],
     "08_tune_a_model": ["4"],
+    "13_gpu_matmul": ["40"],
 }
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.py")), ids=lambda path: path.stem)
 def test_tutorial(path, tmp_path):
+    if "gpu" in path.stem and (reason := devices.missing("vulkan")):
+        pytest.skip(reason)
     done = subprocess.run(
         [sys.executable, path, *SMALLER.get(path.stem, [])],
         cwd=tmp_path,

@@ -73,8 +73,9 @@ def compile(
     initial_state: arrays that the globals start from.
     """
     if device is not None and isinstance(target, str) and target.startswith(GPU_APIS):
-        with open_pool(device) as devices:
-            target = devices.gpu(target)
+        if target.removesuffix("+tf32") in GPU_APIS:  # other names say all about their GPU
+            with open_pool(device) as devices:
+                target = devices.gpu(target)
     elif device is not None:
         if target is not None:
             raise ArgumentError("give `target` or `device`, not both")

@@ -20,6 +20,7 @@ _INSTRUCTIONS = ("sqrt", "abs", "floor", "ceil", "trunc", "round", "copysign")
 _IN_WGSL = ("exp", "sin", "cos")  # whose inline forms a driver may spoil by reordering sums
 _ATAN = [(-1) ** n / (2 * n + 1) for n in range(8)]
 _EXPM1 = [1 / math.factorial(n) for n in range(1, 9)]
+_ATANH = [2 / n for n in range(1, 13, 2)]
 _HUGE = 2.0**13  # beside whose square a 1 is lost
 
 
@@ -43,6 +44,13 @@ def _atan2(y: Expr, x: Expr) -> Expr:
     rise, run = maths("abs", y), maths("abs", x)
     angle = _atan(select(rise == run, select(rise == 0, 0.0, 1.0), rise / run))
     return maths("copysign", select(_is_negative(x), math.pi - angle, angle), y)
+
+
+def _log1p(x: Expr) -> Expr:
+    """A series near zero, since a driver may take `(x + 1) - 1` for `x`."""
+    ratio = x / (x + 2)
+    near = ratio * polynomial(ratio * ratio, _ATANH)
+    return select(maths("abs", x) < 0.4, near, maths("log", x + 1))
 
 
 def _cosine_of(sine: Expr) -> Expr:
@@ -93,6 +101,7 @@ _FORMS: dict[str, Callable[..., Expr]] = {
     "expm1": lambda x: select(
         maths("abs", x) < 0.5, x * polynomial(x, _EXPM1), maths("exp", x) - 1
     ),
+    "log1p": _log1p,
     "log2": lambda x: maths("log", x) * (1 / math.log(2)),
     "log10": lambda x: maths("log", x) * (1 / math.log(10)),
     "tan": lambda x: maths("sin", x) / maths("cos", x),

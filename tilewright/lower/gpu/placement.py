@@ -160,20 +160,20 @@ def _packed(
     if math.isinf(high - low):
         return None
     forms = [form - int(low) for form in forms]
-    strides = {abs(c) for form in forms for c in (*form.terms.values(), form.const)} - {0, 1}
-    for stride in sorted(strides, reverse=True):
-        highs = [
-            Linear(
-                {a: c // stride for a, c in f.terms.items() if not c % stride}, f.const // stride
-            )
-            for f in forms
-        ]
+    done = 1
+    while wider := {c for form in forms for c in (*form.terms.values(), form.const) if c > done}:
+        done = stride = min(wider)
+        highs = [_whole_multiples(form, stride) for form in forms]
         lows = [form.plus(digit, -stride) for form, digit in zip(forms, highs, strict=True)]
         least, most = ends(lows)
         if least >= 0 and most + 1 < stride:
-            forms = [
-                rest.plus(digit, int(most) + 1) for rest, digit in zip(lows, highs, strict=True)
-            ]
+            done = int(most) + 1
+            forms = [rest.plus(digit, done) for rest, digit in zip(lows, highs, strict=True)]
     low, high = ends(forms)
     table = {at: (form - int(low)).expr() for (at, _), form in zip(places, forms, strict=True)}
     return table, Const(int(high - low) + 1)
+
+
+def _whole_multiples(form: Linear, stride: int) -> Linear:
+    terms = {atom: c // stride for atom, c in form.terms.items() if c % stride == 0}
+    return Linear(terms, form.const // stride)

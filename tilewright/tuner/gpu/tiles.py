@@ -17,6 +17,7 @@ TENSOR_MULTIPLY_ADDS = 1024  # of 16-bit factors
 SHARED_BYTES = 128
 FETCHED_BYTES = 32
 REGISTERS = 65536
+MAX_REGISTERS = 220  # as estimated for one thread, which has 255
 LATENCY_CYCLES = 500  # of a load from global memory
 LAUNCH_CYCLES = 3000
 
@@ -77,18 +78,17 @@ class Product:
         """Of one thread: its sums, their factors, the cells that it is fetching, and addresses."""
         (m, n, k), threads = tile.shape, self.threads(tile)
         words = max(dtypes.itemsize(self.dtype) / 4, 0.5)
-        held = (m + n) * k / threads * words
-        factors = (
-            sum(tile.sums) / 2 if self.tensor_cores else (4 * tile.sums[0] + tile.sums[1]) * words
-        )
-        return m * n / threads * max(words, 1) + factors + 2 * held + 24
+        sums, fetched = m * n / threads * max(words, 1), (m + n) * k / threads * words
+        if self.tensor_cores:
+            return sums + sum(tile.sums) / 4 + fetched + 24
+        return sums + (4 * tile.sums[0] + tile.sums[1]) * words + 2 * fetched + 44
 
     def _fits(self, tile: Tile, gpu: GPU) -> bool:
         (m, n, k), threads = tile.shape, self.threads(tile)
         return (
             threads <= min(gpu.threads, m * k, n * k)
             and self._shared_bytes(tile, gpu) <= gpu.shared_bytes
-            and self._registers(tile) <= 200
+            and self._registers(tile) <= MAX_REGISTERS
         )
 
     def _cycles(self, tile: Tile, gpu: GPU) -> float:
