@@ -6,7 +6,7 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from contextlib import contextmanager
 from importlib import import_module
@@ -42,8 +42,7 @@ class Builders:
         futures = [self._submit(call) for call in calls]
         left = self.deadline - time.monotonic()
         finished, late = wait(futures, min(left, BUILD_SECONDS))
-        for future in late:
-            future.cancel()
+        self._abandon(late)
         lost = late | {each for each in finished if each.cancelled() or each.exception()}
         if late and left <= BUILD_SECONDS:
             raise OutOfTime
@@ -67,6 +66,10 @@ class Builders:
         except BrokenExecutor as error:
             future.set_exception(error)
         return future
+
+    def _abandon(self, late: Iterable[Future[bytes]]) -> None:
+        for future in late:
+            future.cancel()
 
     def _recover(self) -> None:
         """Get ready for more calls after some were lost, or say why there can be none."""
@@ -95,6 +98,9 @@ class LocalBuilders(Builders):
         )
         pool.submit(int)  # the processes start now, while the caller does something else
         return pool
+
+    def _abandon(self, late: Iterable[Future[bytes]]) -> None:
+        """They end with their processes, which loky fails to kill once a future is cancelled."""
 
     def _recover(self) -> None:
         self.stop()
