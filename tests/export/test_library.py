@@ -29,6 +29,7 @@ def mixed_network():
     x = net.Flatten(net.MaxPool(x, kernel_shape=[3, 3], strides=[3, 3]))
     x = net.Gather(net.Tanh(net.MatMul(x, net.random(90, 21) / 20)), np.arange(19)[::-1], axis=1)
     counts = net.Add(net.Cast(net.Greater(x, 0.0), to=5), np.arange(19, dtype="int16") * 300)
+    x = net.Add(x, net.Cast(net.Cast(net.Div(net.Sign(x), 3.0), to=10), to=1))  # float16
     y = net.Add(net.Softmax(net.Sin(x)), net.Div(net.Cast(counts, to=1), 5000.0))
     return renamed(net.model(y), y=y), net.feeds
 

@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -143,6 +144,31 @@ def test_calls_from_several_threads_take_turns_and_futures_keep_their_order(mode
     inputs = prompts(2, *[1] * 10)
     futures = [model.run_async({"ids": ids}) for ids in inputs]
     assert_close([future.result()["logits"] for future in futures], decoded(inputs)[0], 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_a_call_goes_on_from_the_last_state():
+    model, inputs = tw.compile(accumulator(), state=TOTAL), {"x": X, "index": np.array([0])}
+    model.run_async(inputs).result()
+    with model.state.lock:
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(int(model.run_async(inputs).result(timeout=60)["y"].item()))
+            finally:
+                os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 5
+
+
+def test_the_size_of_a_store_may_be_data():
+    net = Net()
+    x, seen = net.input(X, ["n"]), net.input(X, ["seen"])
+    both = net.Concat(seen, x, axis=0)
+    kept = net.Compress(both, net.Greater(both, 1.5))
+    y = net.ReduceSum(both)
+    source = renamed(net.model(y, kept), x=x, seen=seen, y=y, kept=kept)
+    model = tw.compile(source, state={"seen": "kept"})
+    assert [model.run({"x": X})["y"].item() for _ in range(3)] == [7, 13, 19]
+    assert model.state.read()["seen"].tolist() == [2, 4] * 3
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,7 @@ from tilewright.target import Target, lacking_here
 
 Entry = Callable[[int, object], None]  # called with a thread count and slots
 _Native = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)  # releases the GIL
-# Where outside functions are sought: the process, then maths, then float16 conversions.
-_LIBRARIES = (None, "libm.so.6", "libgcc_s.so.1")
+_LIBRARIES = (None, "libm.so.6")  # where outside functions are sought; the first is the process
 
 # An outside function may be too far away for a call to reach, so it gets a stub in the image:
 # eight bytes of code that jump to the address in the eight that follow, its slot.

@@ -54,7 +54,8 @@ def assemble(ir: str, target: Target) -> bytes:
 def support_object(target: Target) -> bytes:
     """`support.ll`, the same for most CPUs of an architecture, so that modules share one pool."""
     pause, spins = _BUSY_WAITS.get(target.architecture, ("", 200_000))
-    text = Template(files(__package__).joinpath("support.ll").read_text())
+    parts = (files(__package__).joinpath(name).read_text() for name in ("support.ll", "half.ll"))
+    text = Template("".join(parts))
     features = target.baseline.features
     if target.architecture == "x86_64":
         features += ("prfchw",)  # CPUs that are too old for it ignore it

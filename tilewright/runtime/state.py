@@ -5,6 +5,7 @@ for an append to the room after the present value, and counts only once the call
 """
 
 import math
+import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -45,12 +46,11 @@ class _Global:
             self.spare = aligned_empty([2 * size if appending else size], np.uint8)
         return np.ndarray(shape, dtype, self.spare)
 
-    def commit(self, value: Array, appending: bool) -> None:
+    def holding(self, value: Array, appending: bool) -> "_Global":
         if address(value) == address(self.spare):
-            self.room, self.spare = self.spare, _no_bytes() if appending else self.room
-        elif address(value) != address(self.room):
-            self.room = _no_bytes()
-        self.value = value
+            return _Global(self.info, value, self.spare, _no_bytes() if appending else self.room)
+        room = self.room if address(value) == address(self.room) else _no_bytes()
+        return _Global(self.info, value, room, self.spare)
 
 
 class State:
@@ -59,13 +59,16 @@ class State:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._globals = {name: _Global(info) for name, info in module.manifest.globals.items()}
-        self.lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}
+
+    @property
+    def lock(self) -> threading.Lock:
+        """One for each process, since a fork may come while another thread holds it."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def reset(self) -> None:
         """Go back to the initial values."""
-        with self.lock:
-            for slot in self._globals.values():
-                slot.value = None
+        self.restore({})
 
     def read(self) -> dict[str, Array]:
         """A copy of each global. A blank one has 0 for the extents that vary."""
@@ -84,8 +87,9 @@ class State:
             raise ArgumentError("a state is a dict of arrays by name")
         copies = {name: self._checked_copy(name, value) for name, value in values.items()}
         with self.lock:
-            for name, slot in self._globals.items():
-                slot.value, slot.room = copies.get(name), _no_bytes()
+            self._globals = {
+                name: _Global(slot.info, copies.get(name)) for name, slot in self._globals.items()
+            }
 
     def _checked_copy(self, name: str, value: object) -> Array | None:
         if name not in self._globals:
@@ -136,8 +140,10 @@ class State:
 
     def commit(self, function: FunctionInfo, results: dict[str, Array]) -> None:
         """Take the stores out of the `results` of a call that has succeeded."""
-        for name, store in function.stores.items():
-            self._globals[name].commit(results.pop(store.name), name in function.appends)
+        self._globals = self._globals | {  # all at once, so that Ctrl-C leaves all or none
+            name: self._globals[name].holding(results.pop(store.name), name in function.appends)
+            for name, store in function.stores.items()
+        }
 
 
 def laid_out(name: str, value: object, info: GlobalInfo) -> Array:
