@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping
 
 from tilewright import te
 from tilewright.graph.collapse import collapse
+from tilewright.graph.extents import name_extents
 from tilewright.graph.fusion import is_anchor, is_view, unreshaped
 from tilewright.graph.inline import inline
 from tilewright.graph.ir import Value, apply, in_order, scalar
@@ -11,12 +12,10 @@ from tilewright.graph.program import Step, Variant
 from tilewright.ops import movement, product, window, winograd
 from tilewright.ops.operator import KEEP, Kind, stage
 from tilewright.ops.sizes import Shape, simplify, static
-from tilewright.te import Extern, Stage, Tensor
-from tilewright.tir.expr import ONE, TRUE, Buffer, Const, Expr, Load, Var
+from tilewright.te import Tensor
+from tilewright.tir.expr import ONE, TRUE, Const, Load
 from tilewright.tir.intrinsics import flat_index
-from tilewright.tir.linear import sort_key, stride_along
-from tilewright.tir.stmt import Stmt
-from tilewright.tir.visit import expr_rewriter, free_vars, map_expressions, map_operands, rewrite
+from tilewright.tir.linear import stride_along
 
 NAME_PARTS = 5
 PLANAR_WIDTH = 8
@@ -118,7 +117,7 @@ def _variant(
         if not any(swap.op is winograd.winograd_conv for swap in swaps.values()):
             output, inputs = collapse(output, inputs)
     arguments = [*(value for value, _ in parameters), nodes[-1]]
-    buffers, sizes = _name_extents([*inputs, output])
+    buffers, sizes = name_extents([*inputs, output])
     bare = {extent for buffer in buffers for extent in buffer.shape}
     func = te.create_prim_func([*buffers, *(size for size in sizes if size not in bare)])
     constants = [place for place, value in enumerate(arguments) if value.is_constant]
@@ -134,41 +133,3 @@ def _contiguous(x: Tensor) -> Tensor:
     if stride is not None and stride.expr() is ONE:
         return x
     return stage("copy", x.shape, x.__call__, tag=KEEP)
-
-
-def _renamed_extern(
-    old: Extern, shape: list[Expr], new: Mapping[Buffer, Tensor], names: Mapping[Expr, Expr]
-) -> Extern:
-    def rename(expr: Expr) -> Expr:
-        return names[expr] if expr in names else map_operands(expr, rename)
-
-    def write(result: Tensor) -> Stmt:
-        body = old.body_on({**new, old: result})
-        return rewrite(body, lambda stmt: map_expressions(stmt, rename)) if names else body
-
-    return Extern(old.name, shape, old.dtype, write, old.attrs)
-
-
-def _name_extents(parameters: list[Tensor]) -> tuple[list[Tensor], dict[Var, Expr]]:
-    """Give each compound extent of a parameter a variable. Also says what every size stands for."""
-    compound = dict.fromkeys(extent for p in parameters for extent in p.shape if extent.operands)
-    names: dict[Expr, Expr] = {extent: Var(f"n{place}") for place, extent in enumerate(compound)}
-    new: dict[Buffer, Tensor] = {}
-    used: set[Var] = set()
-    relink = expr_rewriter(lambda e: Load(new[e.buffer], e.indices) if isinstance(e, Load) else e)
-    for tensor in te.in_order(parameters):
-        shape = [names.get(extent, extent) for extent in tensor.shape]
-        used.update(*(extent.vars for extent in shape))
-        if isinstance(tensor, Extern):
-            new[tensor] = renamed = _renamed_extern(tensor, shape, new, names)
-            used.update(free_vars(renamed.body))
-            continue
-        if old := tensor.stage:
-            reduced = {axis: names.get(extent, extent) for axis, extent in old.reduce_axes.items()}
-            used.update(old.value.vars.difference(old.axes, reduced))
-            used.update(*(extent.vars for extent in reduced.values()))
-            old = Stage(old.axes, relink(old.value), old.op, reduced, old.tag, old.annotations)
-        new[tensor] = Tensor(tensor.name, shape, tensor.dtype, old)
-    meanings = {name: extent for extent, name in names.items()}
-    sizes = {size: meanings.get(size, size) for size in sorted(used, key=sort_key)}
-    return [new[parameter] for parameter in parameters], sizes
