@@ -20,7 +20,7 @@ TOLERANCE = 1e-4
 SENTENCES = [(batch, length) for batch in (1, 16) for length in (7, 33, 128, 500)]
 
 
-def compile_modules(path, shapes, budget, threads, folder):
+def compile_modules(path, shapes, budget, threads, folder, inputs=None):
     """The untuned and the tuned module by name, and the seconds that compiling untuned took."""
     database = folder / "records.db"
     with Database(database, create=True):  # so that no earlier records are used
@@ -30,7 +30,8 @@ def compile_modules(path, shapes, budget, threads, folder):
     seconds = time.perf_counter() - start
     model.save(modules["untuned"])
     if budget:
-        print(f"{path.stem}: {tw.tune(path, shapes, budget, database, threads)}", file=sys.stderr)
+        result = tw.tune(path, shapes, budget, database, threads, inputs=inputs)
+        print(f"{path.stem}: {result}", file=sys.stderr)
         modules["tuned"] = folder / "tuned.twm"
         tw.compile(path, shapes, database, threads).save(modules["tuned"])
     return modules, seconds

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from benchmarks import engines, workloads
+from benchmarks import engines, speech, workloads
 from benchmarks.__main__ import TOLERANCE, compile_modules
 from benchmarks.recurrent import write_lstm
 from benchmarks.tables import print_table
@@ -25,6 +26,8 @@ class Case:
     path: Path
     inputs: dict
     original: Path | None = None  # the float model that a quantized one stands for
+    symbolic: bool = False  # compiled for any length, since the output's depends on data anyway
+    difference: Callable | None = None  # for a model whose outputs cannot be compared as they are
 
 
 def minilm(folder, file="model"):
@@ -92,6 +95,8 @@ MODELS = {
     "minilm_optimized": minilm_optimized,
     "resnet18_qdq": partial(resnet18_int8, form="QDQ"),
     "resnet18_qoperator": partial(resnet18_int8, form="QOperator"),
+    "piper": lambda _: Case(*speech.piper(), symbolic=True),
+    "kokoro": lambda _: Case(*speech.kokoro(), symbolic=True, difference=speech.around_source),
 }
 
 
@@ -102,6 +107,9 @@ def errors(case, outputs):
     a quantized one it is the root mean square difference from the float model, over its size.
     """
     theirs, ours = outputs[PEER], [x for name, x in outputs.items() if name != PEER]
+    if case.difference:
+        alike = all(x.shape == theirs.shape and np.isfinite(x).all() for x in ours)
+        return case.difference(case.path, case.inputs) if alike else np.inf, TOLERANCE
     if case.original is None:
         return max(np.abs(x - theirs).max() for x in ours) / np.abs(theirs).max(), TOLERANCE
     exact = engines.onnxruntime(case.original, None, 1)(case.inputs)
@@ -113,7 +121,10 @@ def measure(case, args):
     shapes = {name: array.shape for name, array in case.inputs.items()}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        modules, seconds = compile_modules(case.path, shapes, args.budget, args.threads, folder)
+        fixed, examples = (None, case.inputs) if case.symbolic else (shapes, None)
+        modules, seconds = compile_modules(
+            case.path, fixed, args.budget, args.threads, folder, examples
+        )
         loaders = {PEER: (engines.onnxruntime, case.path)}
         loaders |= {name: (engines.tilewright, module) for name, module in modules.items()}
         running = {
