@@ -31,6 +31,7 @@ def command(monkeypatch, capsys, tmp_path):
             main()
         return capsys.readouterr().out + (ending.value.code or "")
 
+    monkeypatch.setattr("tilewright.driver.finals.PROFILE_SHARE", 1e-4)  # of a budget of an hour
     monkeypatch.chdir(tmp_path)
     onnx.save(MODEL, "m.onnx")
     np.savez("in.npz", **FEEDS)

@@ -86,7 +86,7 @@ class Server:
                     if complaint != (complaint := error.message):
                         log.info("will keep trying to join: %r", complaint)
                 else:
-                    log.info("serving %s as %s, under the key %s", link.peer, self.name, self.key)
+                    log.info("serving as %s, under the key %s", self.name, self.key)
                     link.send(Join(self.key, self.name, instance, description, processor, machine))
                     with link.closing():
                         await self._serve(link)
