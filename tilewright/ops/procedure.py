@@ -10,7 +10,7 @@ Such an operator is a kernel of its own, which reads its operands from memory. I
 scheduled and tuned like any others, and lowering proves or checks every index.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tilewright import te
@@ -51,15 +51,23 @@ def allocating(buffers: Sequence[Buffer], code: Code) -> Stmt:
     return body
 
 
-def computing(tensors: Sequence[Tensor], code: Code) -> Stmt:
-    """`code`, after the stages that make `tensors`, which may read buffers that change."""
+def computing(
+    tensors: Sequence[Tensor], code: Code, into: Mapping[Buffer, Buffer] | None = None
+) -> Stmt:
+    """`code`, after the stages that make `tensors`, which may read buffers that change.
+
+    `into` gives some of those stages a buffer to overwrite, in place of a new one.
+    """
     stages = [(tensor, tensor.stage) for tensor in te.in_order(tensors) if tensor.stage]
-    own: dict[Buffer, Buffer] = {x: Buffer(x.name, x.shape, x.dtype) for x, _ in stages}
+    into = into or {}
+    own: dict[Buffer, Buffer] = {
+        x: into.get(x) or Buffer(x.name, x.shape, x.dtype) for x, _ in stages
+    }
     rest = statements(code)
     for tensor, buffer in own.items():
         rest = redirect(rest, tensor, buffer)
     nests = [te.loop_nest(stage, own[tensor], own) for tensor, stage in stages]
-    return allocating(list(own.values()), [nests, rest])
+    return allocating([own[x] for x in own if x not in into], [nests, rest])
 
 
 def each(

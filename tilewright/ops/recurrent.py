@@ -87,21 +87,21 @@ class _Layer:
     def _commit(
         self, out: Tensor, d: Expr, t: Expr, states: Sequence[Buffer], new: Sequence[Tensor]
     ) -> Code:
-        """Past its length, an item keeps its state, and shows zeros."""
-
-        def active(b: Expr) -> Expr:
-            return t < self._length(b) if "lengths" in self.others else TRUE
+        """All of the hidden state feeds each of its next cells. Other states change in place."""
+        (hidden, *others), (next_hidden, *next_others) = states, new
 
         def show(b: Expr, j: Expr) -> Code:
-            return store(out, (t, d, b, j), select(active(b), new[0][b, j], 0))
+            return store(out, (t, d, b, j), select(self.active(t, b), next_hidden[b, j], 0))
 
-        def keep(state: Buffer, value: Tensor) -> Code:
-            def cell(b: Expr, j: Expr) -> Expr:
-                return select(active(b), value[b, j], state[b, j])
+        def keep(b: Expr, j: Expr) -> Expr:
+            return select(self.active(t, b), next_hidden[b, j], hidden[b, j])
 
-            return fill(f"keep_{state.name}", state, cell)
+        code = [each("show", hidden.shape, show), fill("keep", hidden, keep)]
+        return computing(new, code, into=dict(zip(next_others, others, strict=True)))
 
-        return computing(new, [each("show", new[0].shape, show), *map(keep, states, new)])
+    def active(self, t: Expr, b: Expr) -> Expr:
+        """Past its length, an item keeps its states, and shows zeros."""
+        return t < self._length(b) if "lengths" in self.others else TRUE
 
     def _finish(self, out: Tensor, row: Expr, d: Expr, state: Buffer) -> Code:
         def cell(b: Expr, j: Expr) -> Code:
@@ -224,7 +224,9 @@ def lstm(inputs: Tensor, weights: Tensor, *others: Tensor, coupled: bool, **comm
             let_in = gate(b, 0, j, cell)
             kept = 1 - let_in if coupled else gate(b, 2, j, cell)
             candidate = step.activate(1, step.input(b, 3, j) + gates(b, 3, j))
-            return kept * cell[b, j] + let_in * candidate
+            return select(
+                layer.active(step.t, b), kept * cell[b, j] + let_in * candidate, cell[b, j]
+            )
 
         def shown(b: Expr, j: Expr) -> Expr:
             return gate(b, 1, j, next_cell) * step.activate(2, next_cell[b, j], clipped=False)

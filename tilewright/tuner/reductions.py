@@ -15,7 +15,14 @@ from typing import Any
 
 from tilewright.schedule import BlockRV, Schedule
 from tilewright.tir import Load, Var, dtypes
-from tilewright.tuner.estimate import Product, Staging, block_shape, register_tiles, task_shapes
+from tilewright.tuner.estimate import (
+    USABLE_CACHE,
+    Product,
+    Staging,
+    block_shape,
+    register_tiles,
+    task_shapes,
+)
 from tilewright.tuner.nest import Loop, Nest, choose, choose_each, cut, handles, present
 from tilewright.tuner.packing import COPY_SCOPE, pack, weight_index
 from tilewright.tuner.stages import Stage
@@ -143,9 +150,16 @@ class ReductionTiler:
         if grid and not cuts_rows and not (reusing and panels) and not self._taps(self.rows):
             nest.over_rows = grid[-1].handle
         weights = self._pack_weights(tile)
-        if weights is not None and reusing and self._choose("prefetch", {True: 1, False: 1.05}):
+        cost = 1.1 if self._stays_in_cache() else 1
+        if weights is not None and reusing and self._choose("prefetch", {True: cost, False: 1.05}):
             nest.prefetches.append((reusing[-1].handle, [weights]))
         return nest
+
+    def _stays_in_cache(self) -> bool:
+        """Whether a loop around the stage reads the same weights again, from the cores' caches."""
+        context = self.stage.context
+        room = context.target.l2_bytes * context.threads * USABLE_CACHE
+        return context.typical(self.stage.repeats) > 1 and self.product.columns_bytes <= room
 
     def _rows_first(self, tile: tuple[int, int], grid: list[Loop], panels: Loop | None) -> bool:
         """Whether to finish each row before the next. That writes in order, but rereads panels."""

@@ -35,6 +35,7 @@ def _hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
 
 
 ACTIVATIONS: dict[str, Callable[..., Value]] = {
+    "Celu": lambda x, *, alpha=1.0: multiply(apply(ew.elu, divide(x, alpha), 1), alpha),
     "Elu": lambda x, *, alpha=1.0: apply(ew.elu, x, alpha),
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
