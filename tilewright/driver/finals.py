@@ -33,6 +33,7 @@ from tilewright.tuner.task import Task
 MAX_CHALLENGERS = 6
 SHARE = 0.22  # of the budget, at most
 PROFILE_SHARE = 0.05
+MIN_SEARCH_SECONDS = 10  # finals are as careful after a shorter search as after this
 MARGIN = 0.99  # a default is replaced only by what takes this share of its time, or less
 TIMEOUT_SECONDS = 600  # beyond the time that was asked for
 DEVICE_PATIENCE_SECONDS = 20  # even past the deadline: the finals are worth more than the budget
@@ -69,7 +70,11 @@ class Finals:
         each, profiling = self._build_seconds * 1.2, budget * PROFILE_SHARE
         affordable = int((budget * SHARE - profiling) / each) - 1
         self._challengers = max(1, min(affordable, room, MAX_CHALLENGERS))
-        self.seconds = (self._challengers + 1) * each + profiling  # that the finals should get
+        self._building = (self._challengers + 1) * each
+
+    def seconds(self, searching: float) -> float:
+        """What the finals should get, after a search that took so long."""
+        return self._building + max(searching, MIN_SEARCH_SECONDS) * PROFILE_SHARE
 
     def run(self, session: Session, run: Run, database: Database, deadline: float) -> list[str]:
         """Crown the winners, put their times in `run`, and say what went wrong."""

@@ -248,7 +248,8 @@ class _Tuning:
 
         with self._keeping(session, lambda: result("interrupted: the best so far is kept")):
             # Without a search there would be no finalists, so it gets half of the time at least.
-            reserve = max(min(finals.seconds, (self._deadline - time.monotonic()) / 2), 0)
-            self._search(session, reserve)
-            deadline = min(self._deadline, time.monotonic() + reserve)
+            left = max(self._deadline - time.monotonic(), 0)
+            self._search(session, min(finals.seconds(left), left / 2))
+            now = time.monotonic()
+            deadline = min(self._deadline, now + finals.seconds(now - self.started))
             return result(*finals.run(session, self.run, self.database, deadline))

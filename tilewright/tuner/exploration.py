@@ -17,11 +17,12 @@ from tilewright.tuner.candidates import Binary, Candidate, derive, recall
 from tilewright.tuner.cost_model import CostModel
 from tilewright.tuner.database import Database
 from tilewright.tuner.records import Decisions, Record
-from tilewright.tuner.task import Kernel
+from tilewright.tuner.task import Kernel, text_hash
 
 LEADERS = 10
 RECALLED = 3
 HINTS = 3
+MAX_SPENT = 10_000
 YARDSTICKS = 48  # recent trials, by which a score is turned into a time
 
 
@@ -58,6 +59,7 @@ class Exploration:
         self._builders, self._database, self._model = builders, database, model
         self._refused = refused
         self._seen = database.points(kernel)
+        self._spent: set[str] = set()  # hashes of decisions that give no new point
         self._recent: deque[Trial] = deque(maxlen=YARDSTICKS)
 
     @property
@@ -66,8 +68,13 @@ class Exploration:
 
     def derive(self, decisions: Iterable[Decisions]) -> list[Candidate]:
         """The points with these decisions that have never been measured."""
-        distinct = {json.dumps(each, sort_keys=True): each for each in decisions}.values()
-        return self.unseen(self._made([(d, partial(derive, self.kernel, d)) for d in distinct]))
+        distinct = {text_hash(json.dumps(each, sort_keys=True)): each for each in decisions}
+        wanted = {key: each for key, each in distinct.items() if key not in self._spent}
+        made = self._made([(each, partial(derive, self.kernel, each)) for each in wanted.values()])
+        if len(self._spent) > MAX_SPENT:
+            self._spent.clear()
+        self._spent.update(k for k, c in zip(wanted, made, strict=True) if not self.unseen([c]))
+        return self.unseen(made)
 
     def sample(self, count: int) -> list[Candidate]:
         """The new points among `count` that are drawn by the samplers' weights."""
@@ -84,8 +91,8 @@ class Exploration:
         relatives = self._database.relatives(self.kernel)
         return [record.decisions for record in relatives if record.decisions][:HINTS]
 
-    def unseen(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        return list({c.point: c for c in candidates if c.point not in self._seen}.values())
+    def unseen(self, candidates: Iterable[Candidate | None]) -> list[Candidate]:
+        return list({c.point: c for c in candidates if c and c.point not in self._seen}.values())
 
     def founders(self) -> list[Candidate]:
         """The default, and the best of earlier runs, whose times may be of a busier machine."""
@@ -96,14 +103,18 @@ class Exploration:
                 calls += [({}, partial(recall, kernel, record.decisions, record.trace))]
             else:  # a user's space gives only points of its own
                 calls += [({}, partial(derive, kernel, record.decisions))]
-        return list({candidate.point: candidate for candidate in self._made(calls)}.values())
+        return list(
+            {candidate.point: candidate for candidate in self._made(calls) if candidate}.values()
+        )
 
-    def _made(self, calls: Sequence[tuple[Decisions, Callable[[], Candidate]]]) -> list[Candidate]:
+    def _made(
+        self, calls: Sequence[tuple[Decisions, Callable[[], Candidate]]]
+    ) -> list[Candidate | None]:
         results = self._builders.run([call for _, call in calls])
         for (decisions, _), result in zip(calls, results, strict=True):
             if isinstance(result, Failed):
                 self._refused(decisions, result)
-        return [result for result in results if isinstance(result, Candidate)]
+        return [result if isinstance(result, Candidate) else None for result in results]
 
     def enter(self, candidates: Sequence[Candidate]) -> list[float | None]:
         """Take note that these will be measured, and give the seconds that the model expects."""

@@ -1,6 +1,7 @@
 """Searches. Each yields batches of candidates, which are measured before it goes on."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -11,8 +12,9 @@ from tilewright.tuner.records import Decisions
 PATIENCE = 60  # trials without a gain, or as many as the last gain took if that is more
 GAIN = 0.99
 PARENTS = 6
-CHILDREN_PER_PICK = 4
-MAX_WAITING = 128  # children that were not picked, and may be later
+CHILDREN_PER_PICK = 3
+NOVELTY = 0.6  # the share of the ranking that a decision climbs by being new
+MAX_WAITING = 48  # children that were not picked, and may be later
 MUTATIONS = (1, 1, 1, 2, 2, 3)  # how many decisions a child changes
 CROSSING = 0.2  # the share of children that have two parents
 NEIGHBOURS = 4  # on one axis of the descent
@@ -44,26 +46,43 @@ def random_search(space: Exploration) -> Batches:
 
 
 def evolve(space: Exploration, patience: float | None = None) -> Batches:
-    """Breed from the fastest so far. The cost model picks the children to measure, but for one."""
+    """Breed from the fastest so far, and measure the children that are promising or novel."""
     waiting: list[Candidate] = []
+    tried: Counter[str] = Counter()
     best, gained_at, barren = math.inf, 0, 0
     while barren < MAX_BARREN and space.trials - gained_at < max(patience or PATIENCE, gained_at):
         parents = [trial.candidate for trial in space.leaders[:PARENTS]]
         count = space.batch * CHILDREN_PER_PICK
         if parents:
             parents += waiting[:1]  # so that the model can lead further than one step
-            waiting += space.derive([_child(parents, space) for _ in range(count)])
+            children = (_child(parents, space) for _ in range(count))
+            born = [candidate.decisions for candidate in waiting]
+            waiting += space.derive(child for child in children if child not in born)
         if len(waiting) < space.batch:
             waiting += space.sample(count)
-        waiting = space.ranked(waiting)[:MAX_WAITING]
-        if len(waiting) > space.batch:
-            chance = space.random.randrange(space.batch - 1, len(waiting))
-            waiting.insert(space.batch - 1, waiting.pop(chance))
-        batch, waiting = waiting[: space.batch], waiting[space.batch :]
-        yield batch
+        waiting = space.ranked(waiting)
+        yield (batch := _picked(waiting, space.batch, tried))
+        waiting = [candidate for candidate in waiting if candidate not in batch][:MAX_WAITING]
         barren = 0 if batch else barren + 1
         if space.best_seconds < best * GAIN:
             best, gained_at = space.best_seconds, space.trials
+
+
+def _picked(ranked: Sequence[Candidate], count: int, tried: Counter[str]) -> list[Candidate]:
+    """A model knows nothing of a decision that was never measured, so a rare one earns a bonus."""
+    parts = {each: list(map(repr, each.decisions.items())) for each in ranked}
+    hopes = {each: -place / len(ranked) for place, each in enumerate(ranked)}
+
+    def worth(candidate: Candidate) -> float:
+        rarest = min((tried[part] for part in parts[candidate]), default=math.inf)
+        return hopes[candidate] + NOVELTY / (1 + rarest)
+
+    batch: list[Candidate] = []
+    while hopes and len(batch) < count:
+        batch.append(best := max(hopes, key=worth))
+        tried.update(parts[best])
+        del hopes[best]
+    return batch
 
 
 def _child(parents: Sequence[Candidate], space: Exploration) -> Decisions:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from tilewright.schedule.allocation import settled
 from tilewright.schedule.fission import distributed, forwarded, is_plain
@@ -15,7 +16,7 @@ from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.dependence import accumulation, buffers_used, carried_by, touches
 from tilewright.tir.expr import ZERO, Buffer, Expr, Var
 from tilewright.tir.intrinsics import all_of
-from tilewright.tir.stmt import Axis, AxisKind, Block, For, If, Seq, Stmt, Store, seq
+from tilewright.tir.stmt import Axis, AxisKind, Block, For, If, PrimFunc, Seq, Stmt, Store, seq
 from tilewright.tir.visit import (
     children,
     find_all,
@@ -40,18 +41,22 @@ def infer_blocks(sch: State, together: bool = True) -> list[BlockRV]:
     `together`, neighbouring stores that share arithmetic stay in one block. Blocks that are there
     already get loops of their own too. Returns the new blocks, named after their buffers.
     """
-    func = sch.func
-    root = func.body if isinstance(func.body, Block) and not func.body.axes else None
-    if _is_settled(root.body if root else func.body):
+    func, names = _inferred(sch.func, bool(together))
+    sch.commit(func)
+    return [sch.block_handle(name) for name in names]
+
+
+@lru_cache(maxsize=16)  # every candidate of a kernel starts with this step
+def _inferred(func: PrimFunc, together: bool) -> tuple[PrimFunc, list[str]]:
+    has_root = isinstance(func.body, Block) and not func.body.axes
+    if all(map(_is_settled, children(func.body) if has_root else [func.body])):
         raise Refusal("every statement has a block and loops of its own", hint="skip this step")
-    func = func if root else func.with_body(Block("root", (), func.body))
+    func = func if has_root else func.with_body(Block("root", (), func.body))
     allocated = [key for key in paths(func.body) if isinstance(key, Buffer)]
-    root = forwarded(settled(func, allocated).body)  # type: ignore[assignment]
+    root, finder = forwarded(settled(func, allocated).body), _Finder(func)
     assert isinstance(root, Block)
-    finder = _Finder(sch, Analyzer.of(func))
     body = finder.sequence(pack(*distributed(root.body, finder.sizes, together)), {})
-    sch.commit(func.with_body(replace(root, body=body)))
-    return [sch.block_handle(name) for name in finder.names]
+    return func.with_body(replace(root, body=body)), finder.names
 
 
 def _is_settled(stmt: Stmt, in_loop: bool = False) -> bool:
@@ -93,10 +98,10 @@ class _Nest:
 
 
 class _Finder:
-    def __init__(self, sch: State, sizes: Analyzer) -> None:
-        self.sizes, self.names = sizes, list[str]()
-        self._taken = {"root", *(key for key in paths(sch.func.body) if isinstance(key, str))}
-        self._buffer_name = namer(sch.func)
+    def __init__(self, func: PrimFunc) -> None:
+        self.sizes, self.names = Analyzer.of(func), list[str]()
+        self._taken = {"root", *(key for key in paths(func.body) if isinstance(key, str))}
+        self._buffer_name = namer(func)
 
     def sequence(self, stmt: Stmt, outer: Mapping[Var, Expr]) -> Stmt:
         """`stmt`, which is inside the loops `outer`, with blocks around its nests."""
