@@ -15,8 +15,8 @@ from tests.schedule.fuzz import SCHEDULES_PER_PROGRAM, case, check_interpreted, 
 from tests.schedule.steps import STEPS, NoCandidate, Steps
 from tilewright import tir
 from tilewright.errors import ProgramError
-from tilewright.lower.gpu.limits import kernels_in
 from tilewright.target import resolve
+from tilewright.tir.kernels import kernels_in
 from tilewright.tir.threads import THREAD, has_barrier, is_bound
 from tilewright.tuner.space import generate
 from tilewright.tuner.stages import Context

@@ -14,9 +14,9 @@ from tests.helpers import assert_same_ir, assert_same_output, outputs_of, random
 from tilewright import te, tir
 from tilewright.errors import ExecutionError, ProgramError
 from tilewright.lower.gpu import PASSES
-from tilewright.lower.gpu.limits import Kernel, kernels_in
 from tilewright.script import from_source
 from tilewright.script import tir as T
+from tilewright.tir.kernels import Kernel, kernels_in
 from tilewright.tir.stmt import NOTHING
 from tilewright.tir.threads import is_barrier
 

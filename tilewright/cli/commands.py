@@ -101,7 +101,11 @@ def tune(
 
     check_writable(output)
     shapes, seconds, status = parse_shapes(shape), parse_budget(budget), 0
-    options = {"typical": parse_shapes(typical), "cluster": cluster, "trials": trials}
+    options: dict[str, Any] = {
+        "typical": parse_shapes(typical),
+        "cluster": cluster,
+        "trials": trials,
+    }
     options["target"] = target
     options |= {"inputs": (arrays := read_arrays(inputs) if inputs else None), "device": device}
     options["state"] = pairs = parse_pairs(state)

@@ -6,7 +6,6 @@ from tilewright.codegen.gpu.interface import Interface
 from tilewright.codegen.gpu.ptx import emit_llvm, emit_ptx
 from tilewright.codegen.gpu.wgsl import emit_wgsl
 from tilewright.errors import ArgumentError, ProgramError
-from tilewright.lower.gpu.limits import kernels_in
 from tilewright.runtime.gpu.bundle import (
     OPERATORS,
     Bundle,
@@ -45,6 +44,7 @@ from tilewright.tir import (
 )
 from tilewright.tir.expr import TRUE, negate
 from tilewright.tir.intrinsics import product
+from tilewright.tir.kernels import kernels_in
 from tilewright.tir.threads import is_bound
 from tilewright.tir.visit import subexpressions
 

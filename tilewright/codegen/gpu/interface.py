@@ -2,10 +2,10 @@
 
 import zlib
 
-from tilewright.lower.gpu.limits import Kernel
 from tilewright.tir import Analyzer, Expr, Stmt, Var
 from tilewright.tir.dependence import OUTSIDE_WORLD, buffers_used
 from tilewright.tir.intrinsics import maximum, product
+from tilewright.tir.kernels import Kernel
 from tilewright.tir.linear import sort_key
 from tilewright.tir.visit import free_vars
 

@@ -14,11 +14,10 @@ from tilewright.codegen.gpu.maths import without_library
 from tilewright.codegen.memory import Memory
 from tilewright.codegen.spelling import stored_as, type_of, vector_of
 from tilewright.errors import ProgramError
-from tilewright.lower.gpu.limits import cells_of
-from tilewright.lower.gpu.vectors import VECTOR_BYTES
 from tilewright.target import Target
 from tilewright.tir import Allocate, Buffer, Call, Const, Expr, Load, Ramp, Stmt, dtypes
 from tilewright.tir.intrinsics import MATHS, flat_index
+from tilewright.tir.kernels import VECTOR_BYTES, cells_of
 from tilewright.tir.linear import Linear, linear
 from tilewright.tir.threads import SHARED, has_barrier, is_barrier
 
@@ -109,7 +108,7 @@ class _Memory(Memory):
     def locate(self, cell: Load) -> tuple[Value, int]:
         """The address of a cell or of a run of them, and its alignment."""
         indices = list(cell.indices)
-        if isinstance(last := (indices or [None])[-1], Ramp) and last.operands[1] is Const(1):
+        if indices and isinstance(last := indices[-1], Ramp) and last.operands[1] is Const(1):
             indices[-1] = last.operands[0]
         if any(index.dtype != dtypes.INDEX for index in indices):
             raise ProgramError(f"a GPU kernel cannot gather the vector `{cell}`")
@@ -165,9 +164,9 @@ class _KernelEmitter(FunctionEmitter):
         rest = _register(out, "ctaid.x", kernel.blocks)
         *digits, (slowest, _) = kernel.digits()
         for var, extent in digits:
-            size = out.convert("trunc", self.value(extent), "i32")
-            out.remember(var, out.convert("zext", out.binary("urem", rest, size), "i64"))
-            rest = out.binary("udiv", rest, size)
+            count = out.convert("trunc", self.value(extent), "i32")
+            out.remember(var, out.convert("zext", out.binary("urem", rest, count), "i64"))
+            rest = out.binary("udiv", rest, count)
         out.remember(slowest, out.convert("zext", rest, "i64"))
 
     def emit(self, stmt: Stmt) -> None:

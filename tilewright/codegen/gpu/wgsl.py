@@ -14,8 +14,6 @@ from tilewright.codegen.gpu.wgsl_values import (
     type_of,
 )
 from tilewright.errors import ProgramError
-from tilewright.lower.gpu.limits import cells_of
-from tilewright.lower.nests import nests
 from tilewright.target import Target
 from tilewright.tir import (
     Allocate,
@@ -37,9 +35,10 @@ from tilewright.tir import (
 from tilewright.tir.dependence import buffers_used
 from tilewright.tir.expr import ONE
 from tilewright.tir.intrinsics import flat_index, maximum, product
+from tilewright.tir.kernels import cells_of
 from tilewright.tir.linear import linear
 from tilewright.tir.threads import has_barrier, is_barrier
-from tilewright.tir.visit import find_all, walk
+from tilewright.tir.visit import children, walk
 
 LAVAPIPE_STEPS = 60_000  # it stops a thread's loops after 65535 steps in all, and does not tell
 
@@ -126,15 +125,17 @@ class _KernelWriter(ExprWriter):
 
     def _notice_cut_loops(self) -> None:
         """Once the driver has stopped counting, even a loop of two steps takes only one."""
-        body = self.kernel.parts.body
-        steps = sum(
-            math.prod(self.analyzer.bounds(each.extent)[1] + 1 for each in (*around, loop))
-            for loop, around in nests(body, For)
-        )
-        if not steps < LAVAPIPE_STEPS or find_all(body, While):
+        if self._loop_steps(self.kernel.parts.body) >= LAVAPIPE_STEPS:
             self.line("var steps = 0u;")
             self.line("while (steps <= groups.z) { steps = steps * 2u + 1u; }")
             self.fail_if("steps != 3u", CUT_SHORT)
+
+    def _loop_steps(self, stmt: Stmt) -> float:
+        """At most how many steps the loops in `stmt` take in all."""
+        inside = sum(map(self._loop_steps, children(stmt)))
+        if isinstance(stmt, For):
+            return (max(self.analyzer.bounds(stmt.extent)[1], 0) + 1) * (inside + 1)
+        return math.inf if isinstance(stmt, While) else inside
 
     def _name(self, buffer: Buffer) -> str:
         stem = re.sub("[^A-Za-z0-9]+", "_", buffer.name).strip("_")
@@ -289,7 +290,8 @@ def _is_quad(cell: Load) -> bool:
 
 def _held_as_vectors(kernel: Interface) -> set[Buffer]:
     """The buffers to declare as arrays of vec4. To write one lane would race with the others."""
-    found, spoiled = set(), set()
+    found: set[Buffer] = set()
+    spoiled: set[Buffer] = set()
     for store in (stmt for stmt in walk(kernel.parts.body) if isinstance(stmt, Store)):
         (found if _is_quad(Load(store.buffer, store.indices)) else spoiled).add(store.buffer)
         if isinstance(store.value, Load) and _is_quad(store.value):

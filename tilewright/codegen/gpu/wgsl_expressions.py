@@ -152,7 +152,7 @@ class ExprWriter:
                 self.fail_if(f"!{self.value(condition)}", expr.text)
                 return self.value(value)
             case Call("reinterpret", (value,)) if dtypes.bits(expr.dtype) <= 32:
-                return from_bits(to_bits(*self._operands(value), value.dtype), expr.dtype)
+                return from_bits(to_bits(self._operands(value)[0], value.dtype), expr.dtype)
             case Call(op) if op in MATHS:
                 if (simpler := without_library(expr, self.target)) is not None:
                     return self.value(simpler)
@@ -175,7 +175,8 @@ class ExprWriter:
             seen.add(part)
             checked = part.dtype == INDEX and part.operands and self.magnitude(part) is None
             divides = isinstance(part, Binary) and part.op in DIVISIONS and not _is_nonzero(part.b)
-            if checked or divides or isinstance(part, Load) or getattr(part, "text", ""):
+            requires = isinstance(part, Call) and part.op == "require"
+            if checked or divides or requires or isinstance(part, Load):
                 return True
             pending += part.operands
         return False

@@ -95,7 +95,8 @@ class _Barriers:
         return replace(body, stmt=with_children(stmt, [body.stmt]))
 
     def _joined(self, pieces: Sequence[_Piece], forked: frozenset[str], facts: Analyzer) -> _Piece:
-        whole, stmts = _Piece(NOTHING, [], []), []
+        whole = _Piece(NOTHING, [], [])
+        stmts: list[Stmt] = []
         for piece in pieces:
             if self._race(whole.tail, piece.head, forked, facts):
                 stmts.append(barrier())
@@ -179,7 +180,9 @@ def _other_version(a: Access, b: Access, threads: Sequence[For]) -> bool:
     moving = {loop.var for loop in (*threads, *a.loops, *b.loops)}
     for x, y in zip(a.indices or (), b.indices or (), strict=False):
         match x, y:
-            case Binary("%", first, Const(count)), Binary("%", second, size) if size is x.b:  # type: ignore[attr-defined]
+            case Binary("%", first, Const(count)), Binary("%", second, Const(same)) if (
+                same == count
+            ):
                 gap = linear(first) - linear(second)
                 fixed = moving.isdisjoint(x.vars | y.vars) and not x.buffers
                 if fixed and count and not gap.terms and gap.const % count:

@@ -21,7 +21,7 @@ from tilewright.tir import (
     Var,
 )
 from tilewright.tir.dependence import buffers_used, contended, touches
-from tilewright.tir.stmt import guarded, seq
+from tilewright.tir.stmt import Annotations, guarded, seq
 from tilewright.tir.visit import (
     children,
     expressions,
@@ -70,7 +70,7 @@ def _is_double_buffered(stmt: Stmt, own: list[Buffer]) -> bool:
     return any(buffer in own for block in marked for buffer in buffers_used(block)[1])
 
 
-def _numbers(annotations: dict[str, object], key: str) -> list[int]:
+def _numbers(annotations: Annotations, key: str) -> list[int]:
     match annotations.get(key, ()):
         case [*items] if all(isinstance(x, int | Const) and int(x) >= 0 for x in items):
             return [int(item) for item in items]

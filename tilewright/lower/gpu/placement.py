@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tilewright.errors import ProgramError
 from tilewright.lower.gpu.teams import Team
 from tilewright.lower.registers import REGISTERS
-from tilewright.tir import Allocate, Analyzer, Buffer, Const, Expr, For, Stmt, Store, dtypes
+from tilewright.tir import Allocate, Analyzer, Buffer, Const, Expr, For, Stmt, Store, Var, dtypes
 from tilewright.tir.access import Access, accesses, span
 from tilewright.tir.dependence import Overlaps, conflicts
 from tilewright.tir.facts import is_index
@@ -138,7 +138,7 @@ def _own_cells(stmt: Allocate, touches: list[Access], facts: Analyzer) -> tuple[
 
 
 def _packed(
-    places: list[tuple[Expr, Access]], moving: set[Expr], facts: Analyzer
+    places: list[tuple[Expr, Access]], moving: set[Var], facts: Analyzer
 ) -> tuple[dict[Expr, Expr], Expr] | None:
     """Indices without the part that is fixed for a thread, and without gaps; and their extent.
 

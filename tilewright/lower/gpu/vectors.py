@@ -26,11 +26,11 @@ from tilewright.tir.access import accesses
 from tilewright.tir.dependence import buffers_used
 from tilewright.tir.expr import ONE, ZERO
 from tilewright.tir.intrinsics import all_of, flat_index
+from tilewright.tir.kernels import VECTOR_BYTES
 from tilewright.tir.linear import linear, stride_along
 from tilewright.tir.stmt import guarded, seq
 from tilewright.tir.visit import rewrite, rewrite_expressions, substitute, walk
 
-VECTOR_BYTES = 16  # the widest access, and the alignment of every buffer
 MAX_LANES = 64
 
 

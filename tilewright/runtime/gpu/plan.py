@@ -86,7 +86,8 @@ class Plan:
         # An invoked routine's buffers all last until its end, so that it can be run again.
         ends = {start - 1 for start in self.starts} or range(len(self.dispatches))
         ended: dict[int, None] = {}
-        homes, sizes = {slot: slot for slot in range(first)}, {}
+        homes = {slot: slot for slot in range(first)}
+        sizes: dict[int, int] = {}
         free: list[int] = []
         for at, dispatch in enumerate(self.dispatches):
             for slot in (slot for slot in dispatch.slots if slot not in homes):

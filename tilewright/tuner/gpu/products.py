@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from tilewright.lower.gpu.pipelining import ASYNC, STAGE
-from tilewright.lower.gpu.vectors import VECTOR_BYTES
 from tilewright.schedule import BlockRV, LoopRV, Schedule
 from tilewright.schedule.tensor_cores import COLUMNS, DEPTHS, ROWS, mma_name
 from tilewright.tir import Axis, Expr, Load, dtypes
 from tilewright.tir.contraction import Contraction, contraction
+from tilewright.tir.kernels import VECTOR_BYTES
 from tilewright.tir.threads import BLOCK, SHARED, THREAD, WARP
 from tilewright.tir.visit import subexpressions
 from tilewright.tuner.gpu.binding import gpu_of, loops_inside, unbound_stages

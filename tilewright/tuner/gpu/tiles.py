@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from tilewright.lower.gpu.vectors import VECTOR_BYTES
 from tilewright.schedule.tensor_cores import COLUMNS, DEPTHS, ROWS
 from tilewright.target import GPU
 from tilewright.tir import dtypes
+from tilewright.tir.kernels import VECTOR_BYTES
 from tilewright.tir.threads import WARP
 
 # Of one multiprocessor in a cycle, in the proportions of recent NVIDIA GPUs.

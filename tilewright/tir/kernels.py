@@ -1,0 +1,58 @@
+"""The form in which lowering hands a GPU's kernels to code generation."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.tir.expr import Buffer
+from tilewright.tir.intrinsics import product
+from tilewright.tir.stmt import Allocate, For, Stmt
+from tilewright.tir.threads import BLOCK, SHARED, THREAD_AXES, is_bound
+from tilewright.tir.visit import children
+
+VECTOR_BYTES = 16  # the widest access, and the alignment of every buffer
+
+
+@dataclass
+class Kernel:
+    """The parts of one lowered kernel."""
+
+    grid: list[For]
+    shared: list[Buffer]
+    threads: list[For]
+    body: Stmt
+
+    @staticmethod
+    def of(stmt: Stmt) -> "Kernel":
+        """The kernel whose outermost block loop is `stmt`."""
+        kernel = Kernel([], [], [], stmt)
+        while is_bound(body := kernel.body) or _is_shared(body):
+            if isinstance(body, For):
+                (kernel.grid if is_bound(body, BLOCK) else kernel.threads).append(body)
+            elif isinstance(body, Allocate):
+                kernel.shared.append(body.buffer)
+            (kernel.body,) = children(body)
+        return kernel
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        """The threads of a block along x, y and z."""
+        extents = {loop.thread: int(loop.extent) for loop in self.threads}  # type: ignore[call-overload]
+        z, y, x = (extents.get(axis, 1) for axis in THREAD_AXES)
+        return x, y, z
+
+
+def _is_shared(stmt: Stmt) -> bool:
+    return isinstance(stmt, Allocate) and stmt.buffer.scope == SHARED
+
+
+def kernels_in(stmt: Stmt) -> Iterator[Stmt]:
+    if is_bound(stmt):
+        yield stmt
+    else:
+        for child in children(stmt):
+            yield from kernels_in(child)
+
+
+def cells_of(buffer: Buffer) -> int:
+    """The cells of a buffer of constant size."""
+    return int(product(buffer.shape))  # type: ignore[call-overload, no-any-return]
