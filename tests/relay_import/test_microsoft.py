@@ -199,7 +199,7 @@ def test_group_query_attention_with_sinks_and_a_bias():
     ("bits", "depth", "rows", "zeros"),
     [
         (4, 96, 1, "packed"),
-        (4, 70, 9, None),
+        (4, 70, 35, None),
         (4, 64, 5, "float"),
         (8, 64, 3, "packed"),
         (2, 96, 2, None),

@@ -1,15 +1,17 @@
 """Products and convolutions of narrow integers, and products with weights of a few bits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright import te
 from tilewright.ops.operator import Kind, operator, stage
-from tilewright.ops.sizes import agree, broadcast_indices, broadcast_shape, simplify
+from tilewright.ops.sizes import agree, broadcast_indices, broadcast_shape, cell_count, simplify
 from tilewright.ops.window import Slide, Window
 from tilewright.te import Tensor
 from tilewright.tir.expr import ONE, Const, Expr
+from tilewright.tir.intrinsics import flat_index
 
 SUM = "int32"
+MANY_ROWS = 32
 
 
 @operator(Kind.CONTRACTION)
@@ -63,23 +65,26 @@ def integer_conv(
 def packed_matmul(a: Tensor, words: Tensor, scales: Tensor, zeros: Tensor, *, bits: int) -> Tensor:
     """`a @ ((codes - zeros) * scales)`, where a block of rows shares its scales and zeros.
 
-    `words` is [block, word, column], and a word holds the codes of neighbouring rows. The weights
-    are a stage of their own, which a schedule makes piece by piece, or never stores.
+    `words` is [block, word, column], and a word holds the codes of neighbouring rows. For many
+    rows, the weights are a stage that a task makes panel by panel. For a few, or for a number that
+    may be 1 at run time, each tile unpacks them in its registers.
     """
     (blocks, length, columns), share = words.shape, 32 // bits
     agree(a.shape[-1], simplify(blocks * length * share), "cannot multiply the matrices")
 
-    def weight(block: Expr, word: Expr, field: Expr, j: Expr) -> Expr:
+    def unpacked(block: Expr, word: Expr, field: Expr, j: Expr) -> Expr:
         code = (words[block, word, j] >> (field * bits).astype(SUM)) & ((1 << bits) - 1)
         scale, zero = (x[broadcast_indices(x.shape, [block, j])] for x in (scales, zeros))
-        return (code.astype("float32") - zero.astype("float32")) * scale
+        return scale * (-zero.astype("float32") + code.astype("float32"))  # the last load is packed
 
-    names, extents = ["block", "word", "field"], [blocks, length, Const(share)]
-    weights = stage("unpack", [*extents, columns], weight, [*names, "j"])
-    depth = [te.reduce_axis((0, extent), name) for extent, name in zip(extents, names, strict=True)]
-    k = (depth[0] * length + depth[1]) * share + depth[2]
+    extents = {"block": blocks, "word": length, "field": Const(share)}
+    weight: Callable[..., Expr] = unpacked
+    if isinstance(rows := cell_count(a.shape[:-1]), Const) and rows.value >= MANY_ROWS:
+        weight = stage("unpack", [*extents.values(), columns], unpacked, [*extents, "j"])
+    depth = [te.reduce_axis((0, extent), name) for name, extent in extents.items()]
+    k = flat_index(depth, list(extents.values()))
     return stage(
         "matmul",
         (*a.shape[:-1], columns),
-        lambda *at: te.sum(a[(*at[:-1], k)] * weights[(*depth, at[-1])], depth),
+        lambda *at: te.sum(a[(*at[:-1], k)] * weight(*depth, at[-1]), depth),
     )

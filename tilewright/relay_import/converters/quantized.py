@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tilewright.errors import ModelError
+from tilewright.graph.fusion import is_view
 from tilewright.graph.integers import (
     dequantized,
     integer_convolution,
@@ -110,6 +111,9 @@ def dequantize_packed(x: Value, *, format: str, shape: list[int], output_dtype: 
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> list[Value]:
+    if is_view(x):  # it is read three times, so let the kernel that makes it lay it out
+        x = apply(ew.copy, x)
+
     def extreme(op: Operator) -> Value:
         rows = apply(op, x, axes=(x.ndim - 1,)) if x.ndim > 1 else x  # which threads can share
         return reshaped(apply(op, rows, axes=tuple(range(x.ndim))), ())
