@@ -21,12 +21,14 @@ from benchmarks import workloads
 TOKENS = 64
 OPEN = {
     "Tilewright": """
+began = time.perf_counter()
 import tilewright as tw
 load = tw.load
 before = time.perf_counter()
 run = load(path, threads).run
 """,
     "ONNX Runtime": """
+began = time.perf_counter()
 import onnxruntime as ort
 before = time.perf_counter()
 options = ort.SessionOptions()
@@ -40,7 +42,7 @@ SCRIPT = """
 import json, sys, time, numpy as np
 path, inputs, threads = sys.argv[1], dict(np.load(sys.argv[2])), int(sys.argv[3])
 {open}
-facts = dict(opening=time.perf_counter() - before)
+facts = dict(importing=before - began, opening=time.perf_counter() - before)
 {work}
 print(json.dumps(facts))
 """
@@ -125,6 +127,7 @@ class Bench:
     def start(self):
         for name in ("vit_base", "mobilenet_v2"):
             both = self.rounds(*self.compiled(name), lambda _: FIRST_RESULT)
+            yield f"{name}: imports after NumPy, ms", *medians(both, lambda f: f["importing"] * 1e3)
             yield f"{name}: opening, ms", *medians(both, lambda f: f["opening"] * 1e3)
             whole = medians(both, lambda f: (f["ended"] - f["started"]) * 1e3)
             yield f"{name}: process start to first result, ms", *whole

@@ -81,7 +81,7 @@ def stored_shape(info: GlobalInfo) -> list[int | None]:
 def identifiers(names: Iterable[str]) -> dict[str, str]:
     """A different C identifier's tail for each name."""
     labels: dict[str, str] = {}
-    taken = set()
+    taken: set[str] = set()
     for name in names:
         label = stem = re.sub(r"[^0-9A-Za-z]+", "_", name).strip("_") or "x"
         while label in taken:

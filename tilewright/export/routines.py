@@ -5,7 +5,7 @@ same `plan` and `run`. `library.ll` defines the types and the helpers that it us
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from importlib.resources import files
 from string import Template
@@ -208,14 +208,14 @@ class _Writer:
             ["ptr" if a.is_pointer else "i64" for a in routine.arguments],
         )
         arguments = [out.load(type, out.cell(_ARGUMENTS, at)) for at, type in enumerate(types)]
-        write = {
+        writers: dict[Action, Callable[..., None]] = {
             Action.RUN: self._run,
             Action.SHAPES: self._shapes,
             Action.RESET: self._reset,
             Action.READ: self._read,
             Action.RESTORE: self._restore,
-        }[routine.action]
-        write(out, routine.subject, *arguments)
+        }
+        writers[routine.action](out, routine.subject, *arguments)
         out.finish(body := f"body.{routine.name}", [_CODE, _MODEL, _WORK, _ARGUMENTS], "internal")
         given = [f"{type} %a{place}" for place, type in enumerate(types)]
         lines = [
