@@ -65,7 +65,7 @@ def ordinal(x: Expr, descending: bool) -> Expr:
     return ~rank if descending else rank
 
 
-def _digit(key: Expr, shift: Expr) -> Expr:
+def _digit(key: Expr, shift: Script) -> Expr:
     return (key >> shift.astype(key.dtype)).astype("uint8").astype("int64")
 
 
@@ -96,10 +96,15 @@ def radix_sort(keys: Script, places: Script, side: Script, count: Script) -> Non
             side[()] = 1 - source
 
 
+def _room(k: Expr, count: Expr) -> Script:
+    """For how many candidates. A sort has a fixed cost, which so many cells repay."""
+    return simplify(minimum(maximum(2 * k, DIGITS), count))
+
+
 @T.macro
 def _by_batches(cell: Script, count: Script, k: Script, largest: bool, emit: Script) -> None:
     """Gather the cells that beat the k-th so far. When there is no more room, keep the best k."""
-    room = simplify(minimum(maximum(2 * k, DIGITS), count))
+    room = _room(k, count)
     keys = T.alloc_buffer((2, room), ordinal(cell(0), largest).dtype)
     places = T.alloc_buffer((2, room), "int64")
     side = T.alloc_buffer((), "int64", scope="local")

@@ -135,7 +135,7 @@ class _Layer:
         every = part(rows, 0, 0, self.steps)
         finals = [
             apply(movement.pick, rows, axis=0, index=-row, shape=())
-            for row in range(int(simplify(rows.shape[0] - self.steps)), 0, -1)
+            for row in ((2, 1) if op is recurrent.lstm else (1,))
         ]
         if self.batch_first:
             every, finals = (
