@@ -25,6 +25,7 @@ from benchmarks.tables import print_table
 from tests.gpu import devices
 from tilewright.runtime.threads import thread_count
 from tilewright.target import GPU_APIS
+from tilewright.tuner.database import Database
 
 MODELS = ["resnet18", "minilm"]
 SIDE = 4096
@@ -135,7 +136,8 @@ def cuda(options):
     def row(name, model, inputs, module, expected, database):
         tensors = {key: torch.from_numpy(x).cuda() for key, x in inputs.items()}
         shapes = {key: x.shape for key, x in inputs.items()}
-        default = tw.compile(model, shapes, database, target="cuda")
+        with Database(empty := database.with_name("empty.db"), create=True):
+            default = tw.compile(model, shapes, empty, target="cuda")
         tw.tune(model, shapes, options.budget, database, target="cuda", progress=False)
         tuned = tw.compile(model, shapes, database, target="cuda")
         (actual,) = tuned.run(tensors).values()

@@ -252,3 +252,40 @@ attempt("vulkan"), attempt("cuda")
     assert "driver was not found" in done.stdout or "no CUDA device" in done.stdout
     assert "pip install 'tilewright[vulkan]'" in done.stdout
     assert "pip install 'tilewright[cuda]'" in done.stdout
+
+
+def test_barriers_leave_the_conditions_that_only_some_threads_meet(target):
+    @T.prim_func
+    def rounds(A: T.Buffer((4, 6), "int32"), counts: T.Buffer((4,), "int32")):
+        for row in T.thread_binding(4, thread="threadIdx.y"):
+            if A[row, 0] > 0:
+                S = T.alloc_buffer((6,), "int32")
+                for _ in range(3):
+                    for t in T.thread_binding(6, thread="threadIdx.x"):
+                        S[t] = A[row, t] + t
+                    for u in T.thread_binding(5, thread="threadIdx.x"):
+                        A[row, u] = S[5 - u]
+                    counts[row] = counts[row] + A[row, 2]
+
+    arguments = [np.arange(24, dtype="int32").reshape(4, 6) % 12 - 2, np.zeros(4, "int32")]
+    expected = outputs_of(lambda *x: tw.tir.interpret(rounds, *x), arguments)
+    lowered = tw.lower(rounds, target)
+    assert_same_arrays(outputs_of(lambda *x: tw.tir.interpret(lowered, *x), arguments), expected)
+    assert_same_arrays(outputs_of(tw.build(rounds, target), arguments), expected)
+
+
+def test_a_block_runs_a_while_loop_together(target):
+    @T.prim_func
+    def halve(A: T.Buffer((8,), "int32")):
+        while A[0] > 3:
+            B = T.alloc_buffer((8,), "int32")
+            for t in T.thread_binding(8, thread="threadIdx.x"):
+                B[t] = A[7 - t] // 2
+            for u in T.thread_binding(8, thread="threadIdx.x"):
+                A[u] = B[u]
+
+    arguments = [np.arange(100, 900, 100, dtype="int32")]
+    expected = outputs_of(lambda a: tw.tir.interpret(halve, a), arguments)
+    lowered = tw.lower(halve, target)
+    assert_same_arrays(outputs_of(lambda a: tw.tir.interpret(lowered, a), arguments), expected)
+    assert_same_arrays(outputs_of(tw.build(halve, target), arguments), expected)

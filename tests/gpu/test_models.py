@@ -70,9 +70,9 @@ def test_a_float16_model(target):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("y = NonZero(x)", "a shape that depends on data"),
-        ("y = If(c) <then_branch = a () => (float[4] p) { p = Neg(x) },"
-         " else_branch = b () => (float[4] q) { q = Abs(x) }>", "cannot run If"),
+        ("y = NonZero(x)", "cannot take a shape from data"),
+        ("y = If(c) <then_branch = a () => (float[4] p) { [minus] p = Neg(x) },"
+         " else_branch = b () => (float[4] q) { q = Abs(x) }>", "cannot run If.*minus"),
         ("d = Cast<to = 11>(x) [root] y = Sqrt(d)", "root.*has no float64"),
     ],
 )  # fmt: skip

@@ -13,7 +13,7 @@ from tilewright import graph, tir
 from tilewright.build import named_shape
 from tilewright.errors import ModelError, ProgramError
 from tilewright.graph import Act, Graph, Program, Step, Variant
-from tilewright.graph.actions import Branch, Define, Loop, Read
+from tilewright.graph.actions import Branch, Define, Read
 from tilewright.graph.state import Pairs, checked_pairs, declare_globals, with_state
 from tilewright.relay_import import import_model
 from tilewright.runtime.abi import Parameter
@@ -94,13 +94,13 @@ def workload_of(unoptimized: Graph, context: Context) -> Workload:
 def _keep_what_gpus_run(program: Program) -> None:
     """All launches are planned from the inputs' shapes. The other variants are made for CPUs."""
     acts = [part for part in program.parts if isinstance(part, Act)]
-    for act in sorted(acts, key=lambda act: not act.bodies)[:1]:
-        what = {Branch: "If", Loop: "Loop or Scan"}.get(type(act.action))
-        values = (*act.action.results, *act.operands)
-        nodes = [name for value in values for name in value.sources or [value.name]]
-        raise ModelError(
-            f"a GPU target cannot run {what or 'a shape that depends on data'}, as at {nodes[:3]}"
-        )
+    for act in (act for act in acts if act.bodies):
+        nodes = [name for body in act.bodies for step in body.steps for name in step.sources]
+        what = "If" if isinstance(act.action, Branch) else "Loop or Scan"
+        raise ModelError(f"a GPU target cannot run {what}, as around the nodes {nodes[:3]}")
+    for act in acts:
+        names = [name for value in act.operands for name in value.sources or [value.name]]
+        raise ModelError(f"a GPU target cannot take a shape from data, as from {names[:3]}")
     for step in program.steps:
         del step.variants[1:]
 
