@@ -141,3 +141,27 @@ def test_an_empty_optional_has_no_content():
     assert model([floats(2)]) == [np.int64(1)]
     with pytest.raises(ExecutionError, match="the optional is empty"):
         model(None)
+
+
+def test_a_list_that_grows_in_a_branch_grows_in_place():
+    model = Compiled("""(float[n, 2] x, bool[n] keep, int64 trips) => (seq(float[2]) s, rows)
+            <int64[1] zero = {0}, float[1, 2] first = {7, 8}> {
+        none = SequenceEmpty()
+        s, rows = Loop(trips, , none, first) <body =
+                b (int64 i, bool go, seq(float[2]) list, float[?, 2] all)
+                => (bool on, seq(float[2]) longer, float[?, 2] more) {
+            on = Identity(go)
+            wanted = Gather(keep, i)
+            longer, more = If(wanted) <
+                then_branch = t () => (seq(float[2]) a, float[?, 2] c) {
+                    row = Gather(x, i) a = SequenceInsert(list, row)
+                    line = Unsqueeze(row, zero) c = Concat<axis = 0>(all, line)
+                },
+                else_branch = e () => (seq(float[2]) a, float[?, 2] c) {
+                    a = Identity(list) c = Identity(all)
+                }>
+        }>
+    }""")
+    for keep in ([0, 1, 1, 0, 1], [0, 0], [1] * 40):
+        model.check(floats(len(keep), 2), np.array(keep, bool), len(keep))
+    assert not any("concat" in step.kernel for step in model.model.info.steps)

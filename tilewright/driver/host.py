@@ -99,8 +99,12 @@ class RunWriter:
             load = expr_rewriter(lambda e: self._cells.get(e, e), within=lambda e: e.vars)
             body = Allocate(self._frame, rewrite(body, lambda stmt: map_expressions(stmt, load)))
         buffers = [self._weights.table, self._arena, self._blocks, self._tallies]
-        params = (*self._own.values(), *program.sizes, *buffers, self._profiling)
-        return self._called | self._routines.functions | {RUN: PrimFunc(params, body)}
+        params: list[Buffer | Var] = [*self._own.values(), *program.sizes, *buffers]
+        return (
+            self._called
+            | self._routines.functions
+            | {RUN: PrimFunc((*params, self._profiling), body)}
+        )
 
     def _program(self, program: Program) -> Stmt:
         body: list[Stmt] = []

@@ -8,8 +8,9 @@ import numpy as np
 
 from tilewright.errors import ModelError, ShapeError
 from tilewright.graph.actions import Branch, Loop
-from tilewright.graph.containers import Item, joined
+from tilewright.graph.containers import Item
 from tilewright.graph.data_sizes import can_decide, decided, loosened, named
+from tilewright.graph.growth import added_rows, beyond, common_base, extended
 from tilewright.graph.ir import Graph, Value, apply, constant, in_order, literal, with_inputs
 from tilewright.graph.meeting import Meeting, UnlikeError, outline
 from tilewright.graph.region import Region, building, current_region
@@ -97,6 +98,9 @@ def branch(
 def _both(
     condition: Expr, meeting: Meeting, sides: Sequence[tuple[_Body, Sequence[Item]]]
 ) -> list[Item]:
+    # Where both add to the end of one thing, they give only what they add: a loop can then see it.
+    bases = list(map(common_base, sides[0][1], sides[1][1]))
+    sides = [(body, list(map(beyond, bases, items))) for body, items in sides]
     with collecting_checks():  # those that matter are made again in `_filled`
         forms = list(map(meeting.form, sides[0][1], sides[1][1]))
     stand_ins: dict[Value, Value] = {}
@@ -114,7 +118,7 @@ def _both(
         bodies=tuple(replace(graph, inputs=list(stand_ins.values())) for graph in graphs),
     )
     current_region().actions.append(action)
-    return forms
+    return list(map(extended, bases, forms))
 
 
 def _filled(
@@ -170,7 +174,7 @@ def repeat(
             count: (ZERO, count + 1)
         }
         stacks = [_stack(row, count, meeting, sizes) for row in done.rows]
-        added = {form: _added(form, x) for form, x in following.items()}
+        added = {form: added_rows(form, x) for form, x in following.items()}
     outputs = [*(added[form] or x for form, x in following.items()), *done.rows]
     conditions = [] if limit is None else [count < limit]
     if not (runs_out := starts is TRUE and done.goes_on is TRUE):
@@ -211,17 +215,3 @@ def _stack(row: Value, count: Var, meeting: Meeting, sizes: dict[Var, tuple[Expr
             extent = size
         shape.append(extent)
     return Value("stack", tuple(shape), row.dtype)
-
-
-def _added(before: Value, after: Value) -> Value | None:
-    """The rows that `after` has at the end of `before`, if that is how it was made.
-
-    They are then added in place, so that a loop which builds a list takes linear time.
-    """
-    parts: list[Value] = []
-    while after.op is movement.concat and after.attrs["axis"] == 0:
-        after, *later = after.inputs
-        parts[:0] = later
-    if after is not before:
-        return None
-    return joined(*parts) if parts else constant(np.empty(0, before.dtype))

@@ -55,7 +55,8 @@ class Meeting:
             raise UnlikeError(f"a sequence of {a.dtype} meets one of {b.dtype}")
         if isinstance(a, Listed) and isinstance(b, Listed) and _ranks(a) == _ranks(b):
             return Listed(a.dtype, tuple(map(self._tensor, a.tensors, b.tensors)))
-        pattern = common_pattern(side.pattern for side in (a, b) if side.length is not ZERO)
+        filled = [side for side in (a, b) if side.length is not ZERO]
+        pattern = common_pattern(side.pattern for side in filled or (a, b))
         if pattern is not None:
             pattern = tuple(
                 n if n is not None and self.outlives_bodies(n) else None for n in pattern

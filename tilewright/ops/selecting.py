@@ -1,5 +1,7 @@
 """Operators that keep some cells. How many is a size, which the graph counts beforehand."""
 
+from collections.abc import Sequence
+
 from tilewright.ops.operator import Kind, operator, stage
 from tilewright.ops.procedure import Code, Script, each, procedure
 from tilewright.ops.sizes import Shape, unflatten
@@ -73,7 +75,7 @@ def box_corners(boxes: Tensor, *, centered: bool) -> Tensor:
 def _overlap_exceeds(boxes: Tensor, batch: Expr, a: Expr, b: Expr, limit: Expr) -> Expr:
     """Whether the intersection of two boxes is more than `limit` of their union."""
 
-    def area(low: list[Expr], high: list[Expr]) -> Expr:
+    def area(low: Sequence[Expr], high: Sequence[Expr]) -> Expr:
         return maximum(high[0] - low[0], 0) * maximum(high[1] - low[1], 0)
 
     p, q = ([boxes[batch, box, side] for side in range(4)] for box in (a, b))

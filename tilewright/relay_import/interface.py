@@ -103,8 +103,8 @@ def input_items(inputs: Sequence[Value], containers: Sequence[Container]) -> dic
     for container in containers:
         content: Value | Packed = tensors.pop(container.name)
         if container.sequence and isinstance(content, Value):
-            shape = container.shape
-            pattern = shape and tuple(None if n is None else Const(n) for n in shape)
+            extents = (None if n is None else Const(n) for n in container.shape or ())
+            pattern = None if container.shape is None else tuple(extents)
             content = Packed(content, tensors.pop(container.index), pattern)
         present = tensors.pop(container.present) if container.optional else None
         items[container.name] = Maybe(present.shape[0], content) if present else content

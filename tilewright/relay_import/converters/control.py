@@ -45,7 +45,7 @@ def loop(
         )
         goes_on, *results = body(number, running, *carried)
         given.append(results[: len(carried)])
-        going = condition_of(*_tensors([goes_on]), "the body's condition")
+        going = condition_of(_tensors([goes_on])[0], "the body's condition")
         return Pass(given[-1], _tensors(results[len(carried) :]), going)
 
     if len(body.proto.output) <= len(initial):

@@ -120,7 +120,7 @@ def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int 
     if not isinstance(sizes.shape[0], Const):
         return _by_any_sizes(x, axis, sizes)
     lengths = extents_of(sizes, "the sizes")
-    *starts, end = accumulate(lengths, lambda a, b: simplify(a + b), initial=ZERO)
+    *starts, end = ZERO, *accumulate(lengths, lambda a, b: simplify(a + b))
     agree(end, whole, "the parts must add up to the whole")
     return Listed(x.dtype, tuple(part(x, a, n, axis) for a, n in zip(starts, lengths, strict=True)))
 
