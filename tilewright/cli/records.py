@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-import tilewright as tw
+from tilewright import tuner
 from tilewright.cli.arguments import check_writable
 from tilewright.cli.commands import Database, app
 
@@ -25,7 +25,7 @@ def report(
 ) -> None:
     """Write one HTML page about what tuning has found."""
     check_writable(output)
-    tw.tuner.write_report(output, database, model)
+    tuner.write_report(output, database, model)
     print(f"wrote {output}")
 
 
@@ -36,7 +36,7 @@ def export(
 ) -> None:
     """Write all runs and records as JSON Lines."""
     check_writable(output)
-    print(f"wrote {tw.tuner.export_records(output, database)} lines to {output}")
+    print(f"wrote {tuner.export_records(output, database)} lines to {output}")
 
 
 @records.command("import")
@@ -46,7 +46,7 @@ def import_(
 ) -> None:
     """Add exported records to a database. Those that it has already are left out."""
     for file in files:
-        print(f"{file}: {tw.tuner.import_records(file, database)} new")
+        print(f"{file}: {tuner.import_records(file, database)} new")
 
 
 @records.command()
@@ -56,4 +56,4 @@ def merge(
 ) -> None:
     """Add the records of other databases to a database."""
     for other in others:
-        print(f"{other}: {tw.tuner.merge_records(other, database)} new")
+        print(f"{other}: {tuner.merge_records(other, database)} new")

@@ -83,7 +83,7 @@ class Finals:
             session.crown_leaders()
             return []
         times: _Times = {}
-        winners, problems = self._untuned.lineup, []
+        winners, problems = self._untuned.lineup, list[str]()
         try:
             outcome = self._contest(fields, session.standings, problems, deadline)
             if not isinstance(outcome, Failed):

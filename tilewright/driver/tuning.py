@@ -70,7 +70,7 @@ class TuningInterrupted(KeyboardInterrupt):
 def tune(model: PrimFunc | IRModule, *args: Any, **options: Any) -> Schedule: ...
 @overload
 def tune(model: Source, *args: Any, **options: Any) -> TuningResult: ...
-def tune(  # type: ignore[misc]
+def tune(
     model: Source | PrimFunc | IRModule,
     shapes: Shapes | None = None,
     budget: float = DEFAULT_BUDGET,
@@ -218,10 +218,8 @@ class _Tuning:
             deadline = min(self._deadline, time.monotonic() + reserve)
             if times := arm.timekeeper.in_turn(list(finalists), deadline):
                 self.database.crown([(winner := min(times, key=times.__getitem__)).record])
-                summary.tuned, summary.untuned = (
-                    times[winner],
-                    arm.default and times.get(arm.default),
-                )
+                summary.tuned = times[winner]
+                summary.untuned = times.get(arm.default) if arm.default else None
             else:
                 warnings.warn("\n".join(session.problems()), stacklevel=3)
         return best()

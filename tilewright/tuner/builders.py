@@ -131,7 +131,7 @@ def open_builders(cluster: str | Executor | None) -> Iterator[Builders]:
 @contextmanager
 def _dask_client(address: str) -> Iterator[Any]:
     try:
-        import distributed
+        distributed = import_module("distributed")
     except ImportError as error:
         raise ArgumentError("a cluster needs Dask: install Tilewright's extra `cluster`") from error
     try:

@@ -25,6 +25,8 @@ HINTS = 3
 MAX_SPENT = 10_000
 YARDSTICKS = 48  # recent trials, by which a score is turned into a time
 
+_Derivation = tuple[Decisions, Callable[[], Candidate]]
+
 
 @dataclass(eq=False)
 class Trial:
@@ -97,7 +99,7 @@ class Exploration:
     def founders(self) -> list[Candidate]:
         """The default, and the best of earlier runs, whose times may be of a busier machine."""
         kernel = self.kernel
-        calls = [({}, partial(derive, kernel, {}))]
+        calls: list[_Derivation] = [({}, partial(derive, kernel, {}))]
         for record in islice(self._database.best([kernel]), RECALLED):
             if kernel.rules is None:
                 calls += [({}, partial(recall, kernel, record.decisions, record.trace))]
@@ -107,9 +109,7 @@ class Exploration:
             {candidate.point: candidate for candidate in self._made(calls) if candidate}.values()
         )
 
-    def _made(
-        self, calls: Sequence[tuple[Decisions, Callable[[], Candidate]]]
-    ) -> list[Candidate | None]:
+    def _made(self, calls: Sequence[_Derivation]) -> list[Candidate | None]:
         results = self._builders.run([call for _, call in calls])
         for (decisions, _), result in zip(calls, results, strict=True):
             if isinstance(result, Failed):

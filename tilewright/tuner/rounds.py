@@ -66,7 +66,9 @@ class Timekeeper:
         """The seconds of a call. A failure is noted in the record, even one that worked before."""
         if trial.binary is None or trial.record.cause:
             return None
-        result = self.bench.measure(trial.binary, leader and leader.record.seconds, deadline)
+        result = self.bench.measure(
+            trial.binary, leader.record.seconds if leader else None, deadline
+        )
         if isinstance(result, Failed):
             record = trial.record
             record.seconds, record.cause, record.message = None, result.cause, result.message

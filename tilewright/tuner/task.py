@@ -95,8 +95,7 @@ class Kernel:
     def _pickled(self) -> bytes:
         import cloudpickle
 
-        parts = self.variant, self.func, self.context, {}, self.rules
-        return bytes(cloudpickle.dumps(parts))
+        return bytes(cloudpickle.dumps((self.variant, self.func, self.context, {}, self.rules)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A builder needs no weights, and keeps each kernel, so that analyses are remembered."""

@@ -110,7 +110,7 @@ def _predictions(axes: Axes, history: History) -> str:
     shown = pairs[:: -(-len(pairs) // MAX_DOTS)]
     ends = [pairs.min(), pairs.max()]
     axes.plot(ends, ends, color=LINE, linewidth=0.8)
-    axes.scatter(*shown.T, 8, AFTER, alpha=0.4, linewidths=0)
+    axes.scatter(shown[:, 0], shown[:, 1], 8, AFTER, alpha=0.4, linewidths=0)
     _logarithmic(axes, "predicted, ms", "measured, ms")
     error = np.expm1(np.median(np.abs(np.log(pairs[:, 0] / pairs[:, 1]))))
     return f"{len(pairs)} candidates, predicted before they ran. The median error is {error:.1%}."

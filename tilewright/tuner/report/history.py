@@ -26,7 +26,7 @@ class TaskHistory:
 
     @property
     def after(self) -> float | None:
-        return self.summary.tuned or (self.winner and self.winner.seconds)
+        return self.summary.tuned or (self.winner.seconds if self.winner else None)
 
     @property
     def variant(self) -> str:
