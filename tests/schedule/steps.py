@@ -229,6 +229,9 @@ class Steps:
     def try_set_scope(self):
         self.sch.set_scope(*self.operand("write"), self.scope())
 
+    def try_widen(self):
+        self.sch.widen(*self.operand("write"), self.pick(["int16", "int64"]))
+
     def try_storage_align(self):
         self.sch.storage_align(*self.operand("write"), self.pick([0, -2]), self.pick([2, 8]), 1)
 

@@ -71,7 +71,7 @@ def test_the_inner_loop_has_the_instruction_and_keeps_its_sums_in_registers(inst
     assembly = NativeCode(emit_module({"main": func}, target, ["main"]), target).assembly()
     loops = [loop for loop in innermost_loops(assembly) if re.search(instruction, loop)]
     assert loops
-    if target.cpu != "x86-64-v2":  # whose instructions overwrite an operand, and need more
+    if target.cpu != "x86-64-v2":  # whose instructions overwrite an operand, and need copies
         assert not any(re.search(r"mm\d+, \S*\(%rsp\)|\bst[rp]\s+q.*\[sp", loop) for loop in loops)
 
 
@@ -113,8 +113,21 @@ def plain_loops(
             C[i, j] = T.Cast("int32", B[k, j]) * T.Cast("int32", A[i, k]) + C[i, j]
 
 
+def test_widening_keeps_every_value_or_is_refused():
+    sch = tw.Schedule(func := matmul(5, 24, 32))
+    copy = sch.cache_read("C", 0, "local")
+    for dtype in ("int8", "float32"):
+        with pytest.raises(tw.ScheduleError, match="holds every value"):
+            sch.widen(copy, 0, dtype)
+    with pytest.raises(tw.ScheduleError, match="parameter"):
+        sch.widen("C", 0, "int64")
+    sch.widen(copy, 0, "int16")
+    assert 'T.Cast("int32", A_local_int16[' in sch.func.script()
+    assert_exact(func, sch)
+
+
 def test_plain_loops_get_the_same_schedule():
-    assert "dot_8x2_int8_int8" in str(generate(plain_loops, Context(V3, 1)).trace)
+    assert "dot_8x2_int16_int8" in str(generate(plain_loops, Context(V3, 1)).trace)
     assert_exact(plain_loops, generate(plain_loops, Context(host(), 1)))
 
 

@@ -99,7 +99,8 @@ class Attention:
 
     def _grouped(self, x: Value) -> Value:
         """[batch, head, row, column]  ->  [batch, group, head of the group, row, column]"""
-        batch, heads, *rest = (*[ONE] * (4 - x.ndim), *x.shape)
+        whole: list[Expr] = [*[ONE] * (4 - x.ndim), *x.shape]
+        batch, heads, *rest = whole
         groups = ONE if heads is ONE else self._groups
         return reshaped(x, (batch, groups, simplify(heads // groups), *rest))
 

@@ -8,7 +8,7 @@ All are exact for every input. So x86's `pmaddubsw`, which saturates, is not amo
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import product
+from itertools import permutations, product
 from operator import or_
 
 from tilewright.schedule.primitives.intrinsics import TensorIntrin
@@ -17,7 +17,7 @@ from tilewright.tir.expr import ONE, ZERO, Broadcast, Buffer, Const, Expr, Ramp,
 from tilewright.tir.intrinsics import call_llvm, reinterpret
 from tilewright.tir.stmt import For, PrimFunc, Store
 
-BYTES = ("uint8", "int8")
+BYTES, WIDE = ("uint8", "int8"), "int16"
 
 
 def _unsigned_first(instruction: str, total: Expr, a: Expr, b: Expr) -> Expr:
@@ -25,8 +25,8 @@ def _unsigned_first(instruction: str, total: Expr, a: Expr, b: Expr) -> Expr:
 
 
 def _in_pairs(instruction: str, total: Expr, a: Expr, b: Expr) -> Expr:
-    """Bytes are widened first, and two of their products always fit a lane."""
-    return total + call_llvm(total.dtype, instruction, cast(a, "int16"), cast(b, "int16"))
+    """`a` is wide in memory already, so that repeating it is only a load."""
+    return total + call_llvm(total.dtype, instruction, a, cast(b, WIDE))
 
 
 def _with_one_sign(prefix: str, total: Expr, a: Expr, b: Expr) -> Expr:
@@ -56,6 +56,11 @@ class DotProduct:
         return f"dot_{self.lanes}x{self.group}_{self.a}_{self.b}_{self.family}"
 
     @property
+    def temporaries(self) -> int:
+        """The registers that it needs for a product that is not yet added."""
+        return int(self.a == WIDE)
+
+    @property
     def interleaving(self) -> str:
         """The intrinsic that lays `group` rows of a matrix out as the operand `B`."""
         return f"interleave_{self.lanes}x{self.group}_{self.b}"
@@ -67,24 +72,27 @@ _FOR_MIXED_SIGNS = [
     ("vnni", "avxvnni", 8, 4, partial(_unsigned_first, "llvm.x86.avx512.vpdpbusd.256")),
     ("usdot", "i8mm", 4, 4, partial(_unsigned_first, "llvm.aarch64.neon.usdot")),
 ]
-_FOR_ANY_SIGNS = [
-    ("neon", "dotprod", 4, 4, partial(_with_one_sign, "llvm.aarch64.neon")),
+_FOR_ANY_SIGNS = [("neon", "dotprod", 4, 4, partial(_with_one_sign, "llvm.aarch64.neon"))]
+_FOR_WIDE_ROWS = [
     ("pmaddwd", "avx512bw", 16, 2, partial(_in_pairs, "llvm.x86.avx512.pmaddw.d.512")),
     ("pmaddwd", "avx2", 8, 2, partial(_in_pairs, "llvm.x86.avx2.pmadd.wd")),
     ("pmaddwd", "sse4.1", 4, 2, partial(_in_pairs, "llvm.x86.sse2.pmadd.wd")),
 ]
 DOT_PRODUCTS = [
-    DotProduct(*row, a, b)
-    for a, b in product(BYTES, BYTES)
-    for row in (_FOR_MIXED_SIGNS if a != b else []) + _FOR_ANY_SIGNS
+    *(DotProduct(*row, a, b) for row in _FOR_MIXED_SIGNS for a, b in permutations(BYTES)),
+    *(DotProduct(*row, a, b) for row in _FOR_ANY_SIGNS for a, b in product(BYTES, BYTES)),
+    *(DotProduct(*row, WIDE, b) for row in _FOR_WIDE_ROWS for b in BYTES),
 ]
 
 
 def dot_product_for(target: Target, a: str, b: str) -> DotProduct | None:
-    """The best that fills the target's vectors, for operands of these dtypes."""
-    wanted = (a, b, target.vector_bytes // 4)
-    fitting = (dot for dot in DOT_PRODUCTS if (dot.a, dot.b, dot.lanes) == wanted)
-    return next((dot for dot in fitting if dot.feature in target.features), None)
+    """The best that fills the target's vectors. It may need the bytes of `a` widened first."""
+    taken = {a, WIDE} if a in BYTES else {a}
+    for dot in DOT_PRODUCTS:
+        fits = dot.feature in target.features and dot.lanes * 4 == target.vector_bytes
+        if fits and dot.a in taken and dot.b == b:
+            return dot
+    return None
 
 
 def _first(count: int) -> Ramp:
@@ -102,7 +110,9 @@ def _register(dot: DotProduct) -> None:
         TensorIntrin.register(name, PrimFunc(buffers, loops), PrimFunc(buffers, vector), True)
 
     term = cast(a[k], "int32") * cast(b[j * group + k], "int32")
-    repeated = reinterpret(Broadcast(reinterpret(a[_first(group)], word), lanes), f"{dot.a}x{size}")
+    repeated = reinterpret(
+        Broadcast(reinterpret(a[_first(group)], "int32"), lanes), f"{dot.a}x{size}"
+    )
     sums = dot.update(c[_first(lanes)], repeated, b[_first(size)])
     register(dot.name, (a, b, c), Store(c, (j,), c[j] + term), Store(c, (_first(lanes),), sums))
 

@@ -150,6 +150,7 @@ class Schedule(State):
     reorder_block_iter_var = layout.reorder_block_iter_var
 
     set_scope = storage.set_scope
+    widen = storage.widen
     storage_align = storage.storage_align
     rolling_buffer = storage.rolling_buffer
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule import BlockRV, Schedule
-from tilewright.schedule.dot_products import BYTES, DotProduct, dot_product_for
+from tilewright.schedule.dot_products import DotProduct, dot_product_for
 from tilewright.tir import Binary, Cast, Const, Expr, Load, Var
 from tilewright.tir.dependence import accumulation
 from tilewright.tir.linear import linear
@@ -28,6 +28,7 @@ class Dot:
     """A stage that is `C[.., j] += int32(row[.., k]) * int32(shared[..])`."""
 
     instruction: DotProduct
+    row: Load
     shared: Load
     depth: Var
     columns: Var
@@ -42,7 +43,7 @@ def dot_in(stage: Stage) -> Dot | None:
             pass
         case _:
             return None
-    if (columns := stage.last_axis) is None or not {row.dtype, shared.dtype} <= set(BYTES):
+    if (columns := stage.last_axis) is None:
         return None
     if columns in row.vars:
         row, shared = shared, row
@@ -59,7 +60,7 @@ def dot_in(stage: Stage) -> Dot | None:
     instruction = dot_product_for(stage.context.target, row.dtype, shared.dtype)
     if not (adjacent and instruction and columns in static):
         return None
-    return Dot(instruction, shared, adjacent[-1], columns)
+    return Dot(instruction, row, shared, adjacent[-1], columns)
 
 
 def _place_of(load: Load, axis: Var) -> int:
@@ -82,7 +83,7 @@ def _dots(sch: Schedule, context: Context) -> list[tuple[Stage, Dot]]:
 
 
 def prepare_dots(sch: Schedule, context: Context) -> None:
-    """Pad to whole vectors and groups, and copy a shared operand whose layout is not ours."""
+    """Pad to whole vectors and groups, and copy the operands that are not as they are needed."""
 
     def is_reused(stage: Stage, dot: Dot) -> bool:
         rows = stage.count([axis for axis in stage.spatial if axis not in dot.shared.vars])
@@ -103,6 +104,19 @@ def prepare_dots(sch: Schedule, context: Context) -> None:
         ):
             with suppress(ScheduleError):
                 _copy_shared(sch, stage, dot)
+    for stage, dot in _dots(sch, context):
+        if dot.row.dtype != dot.instruction.a and _is_ready(sch, stage, dot):
+            with sch.attempt():
+                _widen_rows(sch, stage, dot)
+
+
+def _widen_rows(sch: Schedule, stage: Stage, dot: Dot) -> None:
+    writers = [x for x in stages_of(sch.func, stage.context) if x.store.buffer is dot.row.buffer]
+    if writers and dot.row.buffer not in sch.func.buffers:
+        writer = sch.get_block(writers[0].name)
+    else:
+        writer = sch.cache_read(sch.get_block(stage.name), stage.read_index(dot.row), "global")
+    sch.widen(writer, 0, dot.instruction.a)
 
 
 def _copy_shared(sch: Schedule, stage: Stage, dot: Dot) -> None:
@@ -114,11 +128,17 @@ def _copy_shared(sch: Schedule, stage: Stage, dot: Dot) -> None:
         sch.transform_layout(copy, ("write", 0), lambda *cell: [cell[place] for place in order])
 
 
-def suits_dot_tiler(sch: Schedule, stage: Stage, loops: Sequence[Loop]) -> bool:
-    if not ((dot := dot_in(stage)) and _is_plain(dot) and _is_whole(stage, dot)):
-        return False
+def _is_ready(sch: Schedule, stage: Stage, dot: Dot) -> bool:
+    """Whether the shared operand can be laid out in whole vectors of groups."""
     ours = dot.shared.buffer.scope == GROUPED_SCOPE or weight_index(sch, dot.shared) is not None
-    return ours and sum(loop.static and loop.axes == {dot.depth} for loop in loops) == 1
+    return ours and _is_plain(dot) and _is_whole(stage, dot)
+
+
+def suits_dot_tiler(sch: Schedule, stage: Stage, loops: Sequence[Loop]) -> bool:
+    if not ((dot := dot_in(stage)) and _is_ready(sch, stage, dot)):
+        return False
+    depth = [loop for loop in loops if loop.static and loop.axes == {dot.depth}]
+    return len(depth) == 1 and dot.row.dtype == dot.instruction.a
 
 
 class DotTiler(ReductionTiler):
@@ -141,6 +161,7 @@ class DotTiler(ReductionTiler):
             sch.reorder(*handles(*later), group)
         groups = replace(loops[place], handle=outer, extent=loops[place].extent // size)
         super().__init__(sch, block, stage, [*loops[:place], groups, *later], separable)
+        self.product = replace(self.product, temporaries=dot.instruction.temporaries)
 
     def tile(self, producers: Sequence[Sequence[Stage]] | None) -> Nest:
         nest = super().tile(producers)

@@ -39,6 +39,7 @@ class Product:
     rows_bytes: int  # of all operands that vary with the row
     columns_bytes: int  # of all the others
     result_bytes: int
+    temporaries: int = 0  # registers that an update needs besides its operands
 
 
 def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
@@ -71,7 +72,7 @@ def register_tiles(product: Product, target: Target) -> dict[tuple[int, int], fl
     costs = {}
     for vectors in range(1, min(product.vectors, 8) + 1):
         for rows in range(1, min(height, 16) + 1):
-            operands = vectors if shared and rows > 1 else 1
+            operands = (vectors if shared and rows > 1 else 1) + product.temporaries
             if product.taps > 1:
                 operands = (shared + 1) * product.taps * vectors
             if rows * vectors + operands + 1 > target.vector_registers and (rows, vectors) != (

@@ -15,7 +15,7 @@ from tilewright.schedule.primitives.lookup import (
     require_intermediate,
 )
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import find_allocation, find_loop
+from tilewright.schedule.site import find_allocation, find_loop, namer
 from tilewright.schedule.stages import (
     Stage,
     as_stage,
@@ -24,16 +24,18 @@ from tilewright.schedule.stages import (
     require_private_outputs,
 )
 from tilewright.schedule.state import State, primitive
+from tilewright.tir import dtypes
 from tilewright.tir.access import accesses, assumes_dense
 from tilewright.tir.dependence import buffers_used
-from tilewright.tir.expr import ZERO, Buffer, Const, Expr, Var
+from tilewright.tir.expr import ZERO, Buffer, Cast, Const, Expr, Load, Var, cast
 from tilewright.tir.footprint import Footprint, only_bounds_above
 from tilewright.tir.intrinsics import all_of
 from tilewright.tir.linear import stride_along
-from tilewright.tir.stmt import Block, PrimFunc, Store
-from tilewright.tir.visit import find_all, redirect, substitute
+from tilewright.tir.stmt import Block, PrimFunc, Stmt, Store
+from tilewright.tir.visit import find_all, redirect, rewrite, rewrite_expressions, substitute
 
 ALIGNMENT = "buffer_dim_align"
+_INTEGERS = dtypes.SIGNED | dtypes.UNSIGNED
 
 
 class Slide(NamedTuple):
@@ -65,6 +67,49 @@ def set_scope(
     keeps_name = storage_scope == old.scope or old in sch.func.buffers
     name = old.name if keeps_name else f"{old.name}_{storage_scope}"
     sch.commit(with_buffer(sch.func, old, Buffer(name, old.shape, old.dtype, storage_scope)))
+
+
+@primitive
+def widen(sch: State, block: BlockRV | str, buffer_index: int, dtype: str) -> None:
+    """Keep the integers that the block writes in a dtype that holds them all.
+
+    B[i] = x; y = int32(B[i])   ->   B_int16[i] = int16(x); y = int32(B_int16[i])
+    """
+    site = sch.block(block)
+    old = operand(sch, site.node, "write", buffer_index)
+    require_intermediate(site, old)
+    ranges = [dtypes.integer_range(t) for t in (old.dtype, dtype) if t in _INTEGERS]
+    if len(ranges) < 2 or ranges[0][0] < ranges[1][0] or ranges[0][1] > ranges[1][1]:
+        raise Refusal(
+            "{dtype} is not an integer type that holds every value of {buffer}",
+            hint="choose a wider one, for a buffer of integers",
+            dtype=dtype,
+            buffer=old,
+        )
+    if any(access.indices is None for access in accesses(sch.func.body, old)):
+        raise Refusal(
+            "a call is given the address of {buffer}, and relies on its dtype",
+            hint="widen before tensorize",
+            buffer=old,
+        )
+    new = Buffer(namer(sch.func)(f"{old.name}_{dtype}"), old.shape, dtype, old.scope)
+
+    def narrowed(expr: Expr) -> Expr:
+        match expr:
+            case Load(buffer, indices) if buffer is old:
+                return cast(Load(new, indices), old.dtype)
+            case Cast(value=Cast(value=Load() as load) as inner) if load.buffer is new:
+                if dtypes.scalar(inner.dtype) == old.dtype:
+                    return cast(load, expr.dtype)
+        return expr
+
+    def widened(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Store) and stmt.buffer is old:
+            return replace(stmt, value=cast(stmt.value, dtype))
+        return stmt
+
+    body = rewrite(rewrite_expressions(sch.func.body, narrowed), widened)
+    sch.commit(with_buffer(sch.func.with_body(body), old, new))
 
 
 def aligned_buffers(func: PrimFunc) -> set[Buffer]:
