@@ -8,7 +8,7 @@ import tilewright as tw
 from tests.graph.models import assert_matches
 from tilewright.errors import ModelError
 from tilewright.relay_import import import_model
-from tilewright.relay_import.support import MOST_NESTING
+from tilewright.relay_import.nodes import MOST_NESTING
 
 HEADER = '<ir_version: 10, opset_import: ["" : 18, "my" : 1]>'
 X = {"x": np.float32([[-1, 2, -3], [4, -5, 6]])}
@@ -86,3 +86,17 @@ def test_nesting_up_to_the_limit():
 def test_refusals(bad, message):
     with pytest.raises(ModelError, match=message):
         import_model(bad)
+
+
+@pytest.mark.parametrize("depth", [MOST_NESTING + 1, 400])
+def test_subgraphs_that_nest_too_deep(tmp_path, depth):
+    nested = model("y = Neg(x)")
+    graph = nested.graph
+    for _ in range(depth):
+        graph = graph.node[0].attribute.add(name="body", type=onnx.AttributeProto.GRAPH).g
+        graph.node.add(op_type="Loop", input=["x"], output=["y"])
+    with pytest.raises(ModelError, match="Loop node 'y': graphs and functions nest over 30 deep"):
+        import_model(nested)
+    (tmp_path / "nested.onnx").write_bytes(nested.SerializeToString())
+    with pytest.raises(ModelError, match=r"nests? over 30 deep"):
+        import_model(tmp_path / "nested.onnx")

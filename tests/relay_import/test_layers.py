@@ -36,6 +36,15 @@ def test_long_transforms(length, parts, inverse, onesided):
     np.testing.assert_allclose(spectrum(result), expected, atol=1e-6 * abs(expected).max())
 
 
+def test_one_transform_serves_every_length():
+    net = Net()
+    model = tw.compile(net.model(net.DFT(net.input((2, 4, 1), [2, "n", 1]), onesided=1)))
+    for length in (1, 4, 500, 100_003):  # the square of the last would not fit in memory
+        x = net.random(2, length, 1)
+        (result,), expected = model.run({"input0": x}).values(), np.fft.rfft(spectrum(x))
+        np.testing.assert_allclose(spectrum(result), expected, atol=1e-6 * abs(expected).max())
+
+
 @pytest.mark.parametrize("length", [2**16, 65537])
 def test_a_transform_is_not_quadratic(length):
     net = Net()

@@ -212,7 +212,7 @@ CASES = [
     case("RoiAlign", IMAGE, BOXES, np.array([1, 0, 1]), output_height=2, spatial_scale=0.5),
     case("RoiAlign", IMAGE, BOXES, np.array([1, 0, 1]), mode="max", sampling_ratio=2, opset=10),
     case("MaxRoiPool", IMAGE, np.insert(BOXES, 0, [1, 0, 1], axis=1), pooled_shape=[2, 3]),
-    case("DFT", floats(2, 6, 1), inverse=1),
+    case("DFT", floats(2, 6, 1), 4, inverse=1),
     case("DFT", floats(2, 3, 5, 1), 8, 2, onesided=1, opset=20),
     case("STFT", floats(2, 12, 1), 3, floats(4), 4),
     *(case(name, 7, periodic=0) for name in ["HannWindow", "HammingWindow", "BlackmanWindow"]),

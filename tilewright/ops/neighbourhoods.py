@@ -6,7 +6,7 @@ from tilewright import te
 from tilewright.ops.movement import padded_cell, replaced
 from tilewright.ops.operator import Kind, operator, stage, sum_over
 from tilewright.ops.reduction import narrowed, widened
-from tilewright.ops.sizes import Shape, agree, cell_count, expect, unflatten
+from tilewright.ops.sizes import Shape, cell_count, unflatten
 from tilewright.ops.window import Window
 from tilewright.te import Tensor
 from tilewright.tir.expr import Const, Expr, select
@@ -57,14 +57,8 @@ def nearby_squares(x: Tensor, *, axis: int, size: int) -> Tensor:
 
 @operator(Kind.CONTRACTION)
 def overlap_add(blocks: Tensor, *, image: Shape, slides: Sequence[Window]) -> Tensor:
-    """Images [n, c, position...], as the sum of `blocks` [n, c and tap, window] put in place."""
-    sizes = [Const(w.size) for w in slides]
-    counts = [w.count(extent) for w, extent in zip(slides, image, strict=True)]
-    batch, rows, places = blocks.shape
-    agree(places, cell_count(counts), "the blocks do not cover the image")
-    expect(
-        rows % (area := cell_count(sizes)) == 0, "{} rows are not whole blocks of {}", rows, area
-    )
+    """Images [n, c, position...], as the sum of `blocks` [n, c, tap..., window...] put in place."""
+    counts = blocks.shape[2 + len(slides) :]
     # Without dilation, only every `stride`th tap can land on a given cell.
     skips = [w.stride if w.dilation == 1 else 1 for w in slides]
     steps = [te.reduce_axis((0, -(-w.size // skip))) for w, skip in zip(slides, skips, strict=True)]
@@ -76,7 +70,7 @@ def overlap_add(blocks: Tensor, *, image: Shape, slides: Sequence[Window]) -> Te
             start = index + w.before - tap * w.dilation
             owners.append(owner := start // w.stride)
             lands += [tap < w.size, start % w.stride == 0, owner >= 0, owner < count]
-        term = blocks[n, c * area + flat_index(taps, sizes), flat_index(owners, counts)]
+        term = blocks[(n, c, *taps, *owners)]
         return te.sum(widened(term), steps, where=all_of(lands))
 
-    return narrowed(stage("overlap_add", (batch, rows // area, *image), cell), blocks.dtype)
+    return narrowed(stage("overlap_add", (*blocks.shape[:2], *image), cell), blocks.dtype)

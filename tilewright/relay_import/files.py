@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from tilewright.errors import ArgumentError, ModelError
 from tilewright.graph.evaluate import Array
 from tilewright.graph.ir import Value
+from tilewright.relay_import.nodes import MOST_NESTING
 from tilewright.tir import dtypes
 from tilewright.tir.expr import Const
 
@@ -29,7 +30,9 @@ def read_model(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
             proto = _parse(Path(model))
         except OSError as error:
             raise ModelError(f"cannot read {name}: {error.strerror}") from None
-        except DecodeError:
+        except DecodeError as error:
+            if "MaxDepth" in str(error):  # the parser's own limit, which is a little past ours
+                raise ModelError(f"the graphs of {name} nest over {MOST_NESTING} deep") from None
             with Path(model).open("rb") as file:
                 if file.read(len(LFS_POINTER)) == LFS_POINTER:
                     raise ModelError(f"{name} is a Git LFS pointer: run `git lfs pull`") from None

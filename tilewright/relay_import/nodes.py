@@ -7,10 +7,21 @@ import onnx
 
 from tilewright.errors import ModelError
 
+MOST_NESTING = 30  # subgraphs and local functions within each other
+
 
 def label(node: onnx.NodeProto) -> str:
     """What messages and profiles call a node."""
     return node.name or next(filter(None, node.output), "")
+
+
+def about(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} node {label(node)!r}"
+
+
+def check_nesting(node: onnx.NodeProto, depth: int) -> None:
+    if depth > MOST_NESTING:
+        raise ModelError(f"{about(node)}: graphs and functions nest over {MOST_NESTING} deep")
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -20,17 +31,22 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
+def reads(node: onnx.NodeProto, depth: int = 0) -> list[str]:
     """A node's inputs, and what its subgraphs take from the scope around them."""
-    return [*filter(None, node.input), *(name for g in subgraphs(node) for name in captures(g))]
+    check_nesting(node, depth)
+    captured = (name for graph in subgraphs(node) for name in _captures(graph, depth + 1))
+    return [*filter(None, node.input), *captured]
 
 
-def captures(graph: onnx.GraphProto) -> list[str]:
+def _captures(graph: onnx.GraphProto, depth: int) -> list[str]:
     """The names that a graph reads, but does not define."""
     own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
     own.update(sparse.values.name for sparse in graph.sparse_initializer)
     own.update(name for node in graph.node for name in node.output)
-    read = [*(name for node in graph.node for name in reads(node)), *(x.name for x in graph.output)]
+    read = [
+        *(name for node in graph.node for name in reads(node, depth)),
+        *(x.name for x in graph.output),
+    ]
     return [name for name in dict.fromkeys(read) if name not in own]
 
 

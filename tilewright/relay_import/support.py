@@ -15,7 +15,7 @@ from tilewright.relay_import.functions import (
     opsets_of,
     schema_of,
 )
-from tilewright.relay_import.nodes import label, needed_in_order, subgraphs
+from tilewright.relay_import.nodes import about, check_nesting, needed_in_order, subgraphs
 from tilewright.relay_import.registry import (
     find_converter,
     full_name,
@@ -25,7 +25,6 @@ from tilewright.relay_import.registry import (
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())  # a later one may change a meaning
-MOST_NESTING = 30  # subgraphs and local functions within each other
 MOST_NODES = 1_000_000  # once local functions are expanded
 
 _TRAINING = "ai.onnx.preview.training"
@@ -63,29 +62,28 @@ class _Survey:
     ) -> _Census:
         census = _Census()
         for node in needed_in_order(nodes, outputs)[0]:
-            about = f"{node.op_type} node {label(node)!r}"
+            check_nesting(node, depth)
             opset = opsets.get(plain_domain(node.domain), 1 if plain_domain(node.domain) else 0)
             parts = [self.graph(graph, opsets, depth + 1) for graph in subgraphs(node)]
             function = called_function(node, self.functions)
             census.unsupported.update(_refusals(node, opset, function))
             overridden = find_converter(node.op_type, opset, node.domain)
-            if function and not overridden and depth <= MOST_NESTING:
-                parts.append(self.body(function, about, depth + 1))
+            if function and not overridden:
+                parts.append(self.body(function, node, depth + 1))
             census.nodes += 1
             for part in parts:
                 census.nodes += part.nodes
                 census.nesting = max(census.nesting, part.nesting + 1)
                 census.unsupported += part.unsupported
-            if depth + census.nesting > MOST_NESTING:
-                raise ModelError(f"{about}: graphs and functions nest over {MOST_NESTING} deep")
+            check_nesting(node, depth + census.nesting)  # of a function that was read before
             if census.nodes > MOST_NODES:
-                raise ModelError(f"{about}: the model expands to over {MOST_NODES:,} nodes")
+                raise ModelError(f"{about(node)}: the model expands to over {MOST_NODES:,} nodes")
         return census
 
-    def body(self, function: onnx.FunctionProto, about: str, depth: int) -> _Census:
+    def body(self, function: onnx.FunctionProto, call: onnx.NodeProto, depth: int) -> _Census:
         if any(caller is function for caller in self.open):
             chain = " -> ".join(f.name for f in [*self.open, function])
-            raise ModelError(f"{about}: functions cannot be recursive, but {chain} is")
+            raise ModelError(f"{about(call)}: functions cannot be recursive, but {chain} is")
         if id(function) not in self.bodies:
             self.open.append(function)
             opsets = self.opsets | opsets_of(function.opset_import)
@@ -111,7 +109,7 @@ def _refusals(node: onnx.NodeProto, opset: int, function: onnx.FunctionProto | N
         unread = [x for x in given if x not in schema.attributes]
     else:
         return [f"{name}, which is for {OUT_OF_SCOPE[name]}" if name in OUT_OF_SCOPE else name]
-    return [f"the attribute {x!r} of {name} node {label(node)!r}" for x in unread]
+    return [f"the attribute {x!r} of {about(node)}" for x in unread]
 
 
 def unsupported_operators(model: onnx.ModelProto) -> Counter[str]:

@@ -5,9 +5,11 @@ A Fourier transform is a few matrix products in float64. On the way, complex row
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from tilewright import te
 from tilewright.errors import ModelError
+from tilewright.graph.data_sizes import named
 from tilewright.graph.ir import Value, apply, constant, literal
 from tilewright.graph.layout import reshaped, transposed
 from tilewright.ops import elementwise as ew
@@ -15,15 +17,15 @@ from tilewright.ops import movement, patterns, product, signal
 from tilewright.ops.sizes import agree, cell_count, expect, simplify
 from tilewright.relay_import.arithmetic import add, converted, divide, indices, multiply
 from tilewright.relay_import.files import dtype_of
-from tilewright.relay_import.operands import axis_in, extents_of, integers_of
+from tilewright.relay_import.operands import axis_in, constant_of, extents_of, integers_of
 from tilewright.relay_import.registry import converts
 from tilewright.tir.expr import ONE, ZERO, Const, Expr
-from tilewright.tir.intrinsics import maximum
+from tilewright.tir.intrinsics import all_of, maximum
 
 TWO = Const(2)
 LONGEST = 1 << 30
-DIRECT = 64  # the longest transform that is not cut in shorter ones
-DIRECT_PRIME = 256  # and the longest that is not made a convolution, if it cannot be cut
+SHORT = 64  # a transform up to this long is one product
+LARGEST_FACTOR = 256  # and so is a prime factor up to this
 
 
 def _part(x: Value, index: int) -> Value:
@@ -64,41 +66,58 @@ def _direct(x: Value, bins: Expr, sign: int) -> Value:
     return reshaped(sums, (*batch, TWO, bins))
 
 
-def _factored(x: Value, a: Expr, b: Expr, sign: int) -> Value:
+def _factored(x: Value, factors: Sequence[Expr], sign: int) -> Value:
     """Cooley and Tukey: `b` transforms of length `a`, a twist, and `a` transforms of length `b`."""
-    *batch, parts, n = x.shape
+    (*batch, parts, n), (a, *rest) = x.shape, factors
+    if not rest:
+        return _direct(x, a, sign)
+    b = cell_count(rest)
     columns = transposed(reshaped(x, (cell_count(batch), parts, a, b)), (0, 3, 1, 2))
-    twisted = _times(_transform(columns, a, sign), _roots(b, a, n, sign))
-    spectra = _transform(transposed(twisted, (0, 3, 2, 1)), b, sign)
+    twisted = _times(_direct(columns, a, sign), _roots(b, a, n, sign))
+    spectra = _factored(transposed(twisted, (0, 3, 2, 1)), rest, sign)
     return reshaped(transposed(spectra, (0, 2, 3, 1)), (*batch, TWO, n))
 
 
-def _convolved(x: Value, n: int, sign: int) -> Value:
-    """Bluestein: as `2jk = j^2 + k^2 - (k - j)^2`, a transform is a convolution with a chirp."""
-    size = Const(1 << (2 * n - 2).bit_length())
+def _factors(n: int) -> list[int]:
+    """As few factors as can be short, and as even."""
+    divisors = [d for d in range(2, math.isqrt(n) + 1) if n % d == 0]
+    if n <= SHORT or not divisors:
+        return [n]
+    even = n ** (1 / math.ceil(math.log2(n) / math.log2(SHORT)))
+    first = min(divisors, key=lambda d: abs(d - even))
+    return _factors(first) + _factors(n // first)
+
+
+def _convolved(x: Value, sign: int) -> Value:
+    """Bluestein: as `2jk = j^2 + k^2 - (k - j)^2`, a transform is a convolution with a chirp.
+
+    The convolution may have any length from `2n` on, so we take one that has small factors.
+    """
+    if isinstance(n := x.shape[-1], Const):
+        factors: list[Expr] = [*map(Const, _factors(1 << (2 * n.value - 1).bit_length()))]
+    else:
+        root = te.power((n * 2).astype("float64"), 1 / 3)
+        factors = [named(root.astype("int64") + 1, "side")] * 3
+    size = cell_count(factors)
 
     def chirp(steps: Value, direction: int) -> Value:
-        return apply(signal.phasors, multiply(steps, steps), period=Const(2 * n), sign=direction)
+        return apply(signal.phasors, multiply(steps, steps), period=n * 2, sign=direction)
 
-    around = apply(ew.smaller, indices(size), apply(ew.subtract, size.value, indices(size)))
-    response = divide(_transform(chirp(around, -sign), size, -1), size.value)
-    twist = chirp(indices(Const(n)), sign)
-    spectrum = _transform(_resized(_times(x, twist), size), size, -1)
-    return _times(_resized(_transform(_times(spectrum, response), size, 1), Const(n)), twist)
+    whole, twist = literal([size], ()), chirp(indices(n), sign)
+    around = apply(ew.smaller, indices(size), apply(ew.subtract, whole, indices(size)))
+    response = divide(_factored(chirp(around, -sign), factors, -1), converted(whole, "float64"))
+    spectrum = _factored(_resized(_times(x, twist), size), factors, -1)
+    return _times(_resized(_factored(_times(spectrum, response), factors, 1), n), twist)
 
 
 def _transform(x: Value, bins: Expr, sign: int) -> Value:
     """The first `bins` of `sum(x[j] * exp(sign * 2 pi i * j * k / n))`, for each row of n cells."""
-    if not isinstance(length := x.shape[-1], Const) or (n := length.value) <= DIRECT:
+    factors = _factors(n.value) if isinstance(n := x.shape[-1], Const) else []
+    if not factors or max(factors) > LARGEST_FACTOR:
+        return _resized(_convolved(x, sign), bins)
+    if len(factors) == 1:
         return _direct(x, bins, sign)
-    if n > LONGEST:
-        raise ModelError(f"cannot transform over {LONGEST:,} cells")
-    passes = math.ceil(math.log(n, DIRECT) - 1e-9)
-    divisors = [d for d in range(2, math.isqrt(n) + 1) if n % d == 0]
-    if divisors:
-        factor = min(divisors, key=lambda d: abs(d - n ** (1 / passes)))
-        return _resized(_factored(x, Const(factor), Const(n // factor), sign), bins)
-    return _direct(x, bins, sign) if n <= DIRECT_PRIME else _resized(_convolved(x, n, sign), bins)
+    return _resized(_factored(x, [*map(Const, factors)], sign), bins)
 
 
 def _real_inverse(half: Value, n: Expr) -> Value:
@@ -117,7 +136,7 @@ def _fourier(x: Value, axis: int, length: Expr | None, inverse: int, onesided: i
     n = x.shape[axis] if length is None else length
     if inverse and onesided and length is None:
         n = simplify((n - 1) * 2)
-    expect(n > 0, "cannot transform {} cells", n)
+    expect(all_of([n > 0, n <= LONGEST]), f"cannot transform over {LONGEST:,} cells, or none")
     order = [*(other for other in range(x.ndim) if other != axis), axis]
     rows = transposed(converted(x, "float64"), order)
     if inverse and onesided:
@@ -131,8 +150,13 @@ def _fourier(x: Value, axis: int, length: Expr | None, inverse: int, onesided: i
 
 
 def _length(value: Value | None, what: str) -> Expr | None:
-    """A transform's length decides how it is factored, so it has to be fixed."""
-    return Const(*integers_of(value, what)) if value else None
+    """A fixed length is far quicker, so a model is specialized on one that is fed."""
+    if value is None:
+        return None
+    (length,) = extents_of(
+        value if value.op is movement.literal else constant_of(value, what), what
+    )
+    return length
 
 
 @converts("DFT", since=17)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import ModelError
+from tilewright.graph.data_sizes import named
 from tilewright.graph.ir import Value, apply
 from tilewright.graph.layout import channels_first, channels_last, reshaped, transposed
 from tilewright.ops import movement, neighbourhoods, patterns, window
@@ -138,4 +139,9 @@ def col2im(
 ) -> Value:
     image, sizes = extents_of(image_shape, "the image"), integers_of(block_shape, "the block")
     slides = windows_over(image, sizes, strides, dilations, pads, "NOTSET")
-    return apply(neighbourhoods.overlap_add, blocks, image=image, slides=slides)
+    (batch, rows, places), taps = blocks.shape, tuple(map(Const, sizes))
+    # As formulas, symbolic counts would make the proofs about every index slow.
+    counts = [named(w.count(extent), "windows") for w, extent in zip(slides, image, strict=True)]
+    agree(places, cell_count(counts), "the blocks do not cover the image")
+    apart = reshaped(blocks, (batch, simplify(rows // cell_count(taps)), *taps, *counts))
+    return apply(neighbourhoods.overlap_add, apart, image=image, slides=slides)
