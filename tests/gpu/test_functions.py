@@ -289,3 +289,12 @@ def test_a_block_runs_a_while_loop_together(target):
     lowered = tw.lower(halve, target)
     assert_same_arrays(outputs_of(lambda a: tw.tir.interpret(lowered, a), arguments), expected)
     assert_same_arrays(outputs_of(tw.build(halve, target), arguments), expected)
+
+
+def test_no_name_in_a_kernel_clashes_with_the_languages_own(target):
+    loops = "\n  for i in range(2): fn[i] = fn[i] + main[0]" * 40
+    text = (
+        f"@T.prim_func\ndef f(fn: T.Buffer((2,), 'int32'), main: T.Buffer((1,), 'int32')):{loops}"
+    )
+    tw.build(from_source(text), target)(sums := np.zeros(2, "int32"), np.ones(1, "int32"))
+    assert list(sums) == [40, 40]

@@ -254,7 +254,7 @@ class _KernelWriter(ExprWriter):
                     self.statement(body)
 
     def _for(self, loop: For) -> None:
-        end, name, outside = self.value(loop.extent), self.fresh("i"), self.analyzer
+        end, name, outside = self.value(loop.extent), self.fresh("step"), self.analyzer
         self.forget_memory()
         self.magnitudes[loop.var] = self.magnitude(loop.extent)
         self.analyzer = outside.bind(loop.var, loop.extent)
