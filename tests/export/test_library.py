@@ -268,6 +268,9 @@ def test_refusals_write_nothing(layer, tmp_path):
     found = net.NonZero(net.input((4,)))
     with pytest.raises(ModelError, match="'places' depends on data"):
         tw.export(tw.compile(renamed(net.model(found), places=found)), tmp_path)
+    listed = net.SequenceConstruct("input0", "input0")
+    with pytest.raises(ModelError, match="'parts' is a sequence"):
+        tw.export(tw.compile(renamed(net.model(listed), parts=listed)), tmp_path)
     with pytest.raises(ArgumentError, match="C identifier"):
         tw.export(layer, tmp_path, "../net")
     with pytest.raises(ArgumentError, match=r"needs a linker .* 'absent-cc' was not found"):
