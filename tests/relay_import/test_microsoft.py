@@ -187,6 +187,32 @@ def test_group_query_attention(new, cached, last_keys, attrs, packed):
     check(net, microsoft(net, "GroupQueryAttention", *operands, outputs=3, **heads, **attrs))
 
 
+def test_group_query_attention_normalizes_queries_and_keys():
+    net, heads = Net(), {"num_heads": 4, "kv_num_heads": 2}
+    q, k, v = (net.input((1, 3, n)) for n in (32, 16, 16))
+    rest, weights = [v, "", "", integers(2), np.int32(3)], net.random(2, 8)
+    fused = microsoft(net, "GroupQueryAttention", q, k, *rest, *[""] * 7, *weights, **heads)
+    q, k = (
+        net.Reshape(
+            net.SimplifiedLayerNormalization(net.Reshape(x, [-1, 8]), w, epsilon=1e-6), [1, 3, -1]
+        )
+        for x, w in zip((q, k), weights, strict=True)
+    )
+    apart = microsoft(net, "GroupQueryAttention", q, k, *rest, outputs=3, **heads)[0]
+    net.nodes, nodes = net.nodes[1:], net.nodes
+    expected, net.nodes = reference(net.model(apart), net.feeds), nodes
+    assert_close(run(net, fused), expected)
+
+
+def test_multi_head_attention_shows_its_scores():
+    net = Net()
+    operands = [net.input((2, 3, 8)) for _ in range(3)] + ["", "", net.input((1, 2, 3, 3))]
+    outputs = microsoft(net, "MultiHeadAttention", *operands, num_heads=2, outputs=4)
+    model = net.model(outputs[0], outputs[3])
+    model.graph.output[1].type.tensor_type.elem_type = 1  # which ONNX Runtime cannot infer
+    assert_close(tw.compile(model).run(net.feeds).values(), reference(model, net.feeds))
+
+
 def test_group_query_attention_with_sinks_and_a_bias():
     net = Net()
     operands = [net.input((1, 3, n)) for n in (32, 16, 16)] + ["", "", net.input(integers(2))]

@@ -126,6 +126,19 @@ def test_a_qdq_network_passes_only_bytes_between_integer_kernels(zero):
     assert_close(run(net, y), reference(net.model(y), net.feeds), tolerance=0.02)
 
 
+def test_weights_quantized_in_the_graph_serve_any_batch_and_image():
+    net = Net()
+    x = through_bytes(net, net.input((2, 8, 5, 6), ["n", 8, "y", "x"]), 0.01, np.int8(5))
+    w = through_bytes(net, net.random(24, 8, 3, 3), 0.01, np.int8(0))
+    y = net.Conv(x, w, pads=[1] * 4)
+    assert any(name.startswith("integer_conv") for name in kernels(net, y))
+    model = tw.compile(net.model(y))
+    for shape in [(2, 8, 5, 6), (1, 8, 1, 37)]:
+        feeds = {"input0": net.random(*shape)}
+        assert_close(model.run(feeds).values(), reference(net.model(y), feeds))
+    assert model.run({"input0": net.random(0, 8, 4, 4)})[y].shape == (0, 24, 4, 4)
+
+
 def test_scales_that_vary_along_the_sum_keep_the_product_in_floats():
     net = Net()
     a = net.DequantizeLinear(net.input(codes(net, "uint8", 5, 24)), scales(net, 24), axis=1)
