@@ -77,8 +77,8 @@ class Stepping:
         B = T.alloc_buffer((n,))
         for step in range(steps):
             Stepping.blur(A, B, weight, n)
-            Stepping.blur(B, A, weight, n)
-            if step == 1:
+            Stepping.blur(B, A, T.float32(0.5), n)
+            if step == 1 and weight > 0.0:
                 A[0] = 0.0
 
 

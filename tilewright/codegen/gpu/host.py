@@ -60,8 +60,8 @@ class Formulas:
         match expr:
             case Var():
                 return (f"${self.values[expr]}",)
-            case Const(value) if not dtypes.is_float(expr.dtype):
-                return (int(value),)
+            case Const(value):
+                return (value if isinstance(value, float) else int(value),)
             case Binary(op) if op in OPERATORS and expr.dtype in (dtypes.INDEX, dtypes.BOOL):
                 return (*operands, op)
             case Select():

@@ -19,6 +19,7 @@ from tilewright.tir import (
     Evaluate,
     For,
     If,
+    Let,
     LoopKind,
     PrimFunc,
     Seq,
@@ -134,6 +135,8 @@ def _without_grid(stmt: Stmt, grid: list[For], inner: frozenset[Var]) -> Stmt:
         if is_bound(stmt, BLOCK):
             grid.append(stmt)
             return _without_grid(stmt.body, grid, inner | {stmt.var})
+        return replace(stmt, body=_without_grid(stmt.body, grid, inner | {stmt.var}))
+    if isinstance(stmt, Let):
         return replace(stmt, body=_without_grid(stmt.body, grid, inner | {stmt.var}))
     if isinstance(stmt, Allocate | Attr) or (isinstance(stmt, If) and not stmt.otherwise):
         return with_children(stmt, [_without_grid(stmt.body, grid, inner)])

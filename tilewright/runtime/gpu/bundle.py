@@ -14,8 +14,8 @@ import msgspec
 
 from tilewright.errors import ExecutionError, ModelError
 
-# In postfix order: integers, values such as "$0", and operators. "?" is a choice.
-Formula: TypeAlias = tuple[int | str, ...]
+# In postfix order: numbers, values such as "$0", and operators. "?" is a choice.
+Formula: TypeAlias = tuple[int | float | str, ...]
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv,
@@ -31,7 +31,7 @@ def evaluate(formula: Formula, values: Mapping[int, Any]) -> Any:
     """A formula's value. None stands for a division by zero, which matters only if it is chosen."""
     stack: list[Any] = []
     for token in formula:
-        if isinstance(token, int):
+        if not isinstance(token, str):
             stack.append(token)
         elif token.startswith("$"):
             stack.append(values[int(token[1:])])
