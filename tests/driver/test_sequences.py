@@ -62,12 +62,25 @@ def test_splitting(declared, sizes):
     Compiled(text).check(floats(2, 7), sizes)
 
 
-def test_splitting_a_symbolic_axis_into_its_slices():
-    model = Compiled("""(float[2, n, 3] x) => (seq(float) s) {
-        s = SplitToSequence<axis = 1, keepdims = 0>(x)
-    }""")
+@pytest.mark.parametrize("operands", ["x", "x, one"])
+def test_splitting_a_symbolic_axis_into_its_slices(operands):
+    model = Compiled(f"""(float[2, n, 3] x) => (seq(float) s) <int64 one = {{1}}> {{
+        s = SplitToSequence<axis = 1, keepdims = 0>({operands})
+    }}""")
     for length in (1, 5):
         model.check(floats(2, length, 3))
+
+
+def test_parts_of_one_size_keep_a_known_shape():
+    model = Compiled("""(int64[n] counts) => (seq(float[?]) s) {
+        n = Shape(counts)
+        ones = ConstantOfShape<value = int64[1] {1}>(n)
+        shapes = SplitToSequence(counts, ones)
+        s = SequenceMap(shapes) <body = b (int64[1] shape) => (float[?] y) {
+            y = ConstantOfShape(shape)
+        }>
+    }""")
+    model.check(ints(2, 0, 3))
 
 
 def test_a_loop_builds_a_list_in_place():

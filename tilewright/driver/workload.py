@@ -155,3 +155,10 @@ def _guess_data_sizes(graph: Graph, context: Context, sizes: dict[Var, int]) -> 
             sizes |= zip(action.sizes, map(context.typical, action.formulas), strict=True)
         for body in action.bodies:
             _guess_data_sizes(body, context, sizes)
+    reads = [action.sizes[::2] for action in graph.actions if isinstance(action, Read)]
+    extents = {extent for x in graph.values() for extent in x.shape} if reads else set()
+    for above in reads:  # the start of a slice had better be small, or nothing is left of it
+        own = [extent for extent in extents if not extent.vars.isdisjoint(above)]
+        small = replace(context, sizes=sizes | dict.fromkeys(above, 1))
+        if sum(small.typical(n) > 1 for n in own) > sum(context.typical(n) > 1 for n in own):
+            sizes |= small.sizes

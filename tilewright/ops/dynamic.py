@@ -25,6 +25,10 @@ def stretch(x: Tensor, *, shape: Shape) -> Tensor:
 
     def cell(*at: Expr) -> Expr:
         axes = zip(at, x.shape, shape, strict=True)
-        return x[[i if own is wanted else i * select(own == 1, 0, 1) for i, own, wanted in axes]]
+        place = [i if own is wanted else i * select(own == 1, 0, 1) for i, own, wanted in axes]
+        if x.shape[-1] is shape[-1]:
+            return x[place]
+        # A choice between two loads keeps each of them a plain vector.
+        return select(x.shape[-1] == 1, x[(*place[:-1], 0)], x[(*place[:-1], at[-1])])
 
     return stage("stretch", shape, cell)

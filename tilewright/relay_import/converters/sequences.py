@@ -10,7 +10,7 @@ from tilewright.graph import sequences
 from tilewright.graph.containers import Item, Listed, Maybe, Packed, Tensors, as_maybe
 from tilewright.graph.control import Pass, repeat
 from tilewright.graph.data_sizes import count_in
-from tilewright.graph.ir import SMALL, Value, apply, literal
+from tilewright.graph.ir import SMALL, Value, apply, literal, scalar
 from tilewright.graph.layout import reshaped
 from tilewright.graph.sequences import inserted, moved_axis, part, tensor_at
 from tilewright.ops import movement
@@ -18,7 +18,7 @@ from tilewright.ops.movement import replaced
 from tilewright.ops.sizes import agree, expect, simplify
 from tilewright.relay_import.files import dtype_of
 from tilewright.relay_import.interface import unwrapped
-from tilewright.relay_import.operands import axis_in, extents_of, sizes_of
+from tilewright.relay_import.operands import axis_in, extents_of, integers_of, sizes_of
 from tilewright.relay_import.registry import converts
 from tilewright.relay_import.scope import Subgraph
 from tilewright.tir.expr import FALSE, ONE, ZERO, Const, Expr
@@ -109,6 +109,9 @@ def concatenate(sequence: Item, *, axis: int, new_axis: int = 0) -> Value:
 def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
     axis = axis_in(x.ndim, axis)
     whole = x.shape[axis]
+    # ONNX ignores `keepdims` beside a size, but PyTorch's `unbind` counts on it beside a size of 1.
+    if sizes and not (sizes.ndim or keepdims) and integers_of(sizes, "the size") == [1]:
+        sizes = None
     if sizes is None:
         shape = replaced(x.shape, axis, *[ONE] * bool(keepdims))
         if isinstance(whole, Const) and whole.value <= SMALL:
@@ -117,6 +120,10 @@ def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int 
         return sequences.unstacked(reshaped(moved_axis(x, axis, 0), (whole, *shape)))
     if sizes.ndim == 0:
         return _in_chunks(x, axis, *extents_of(sizes, "the size"))
+    if sizes.op is movement.expand and (size := scalar(sizes.inputs[0])) is not None:
+        # All are alike, as in PyTorch's `repeat_interleave`, so the parts' shape stays known.
+        cut = reshaped(x, replaced(x.shape, axis, *sizes.shape, Const(size)))
+        return sequences.unstacked(moved_axis(cut, axis, 0))
     if not isinstance(sizes.shape[0], Const):
         return _by_any_sizes(x, axis, sizes)
     lengths = extents_of(sizes, "the sizes")
