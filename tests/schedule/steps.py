@@ -126,6 +126,9 @@ class Steps:
     def try_loop_partition(self):
         self.sch.loop_partition(self.loop(), self.pick([[None, 1], [2, None], [1, 2], [3]]))
 
+    def try_infer_blocks(self):
+        self.sch.infer_blocks()
+
     def try_add_unit_loop(self):
         self.sch.add_unit_loop(self.pick([self.block, self.loop])())
 

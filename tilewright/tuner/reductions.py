@@ -14,7 +14,8 @@ from itertools import takewhile
 from typing import Any
 
 from tilewright.schedule import BlockRV, Schedule
-from tilewright.tir import Load, Var, dtypes
+from tilewright.tir import Binary, Call, Load, Var, dtypes
+from tilewright.tir.dependence import accumulation
 from tilewright.tuner.estimate import (
     USABLE_CACHE,
     Product,
@@ -98,6 +99,7 @@ class ReductionTiler:
             row_stride=stride and stride * size,
             rows_bytes=sum(stage.bytes_read(x) for x in stage.loads if x not in by_columns),
             result_bytes=_steps([*self.batch, *self.rows, self.columns]) * size,
+            temporaries=2 if _is_compound(stage) else 0,
             columns_bytes=sum(map(stage.bytes_read, by_columns)),
         )
 
@@ -264,6 +266,14 @@ class ReductionTiler:
         costs = {f: 1 + 0.25 / (f * accumulators) + 0.01 * f for f in factors or [1]}
         steps, unrolled = cut(self.sch, last, self._choose("unroll", costs))
         return present(*outer, steps), present(unrolled)
+
+
+def _is_compound(stage: Stage) -> bool:
+    """Whether a term is more than one operation on its operands."""
+    step = accumulation(stage.store)
+    return step is not None and any(
+        isinstance(x, Binary | Call) for x in step[1].operands if x.buffers
+    )
 
 
 def _steps(loops: Sequence[Loop]) -> int:
