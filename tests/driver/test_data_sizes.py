@@ -1,10 +1,13 @@
 """Shapes that depend on data, and models that are specialized on first use."""
 
 import numpy as np
+import onnx
 import pytest
+from typer.testing import CliRunner
 
 import tilewright as tw
 from tests.driver.texts import Compiled, floats, ints, named, parsed
+from tilewright.cli.commands import app
 from tilewright.driver import specializing
 from tilewright.driver.examples import example_workload
 from tilewright.errors import ArgumentError, ExecutionError, UndecidedError
@@ -110,11 +113,12 @@ def test_equal_masks_share_a_size():
     assert len(model.model.info.data_sizes) == 1
 
 
-def test_outputs_of_data_sizes_are_not_overwritten_and_can_be_given():
+@pytest.mark.parametrize("rows", [30, 9000])
+def test_outputs_of_data_sizes_are_not_overwritten_and_can_be_given(rows):
     model = Compiled(MASKED)
-    (first,) = model.check(x := floats(30, 8), w := floats(8, 8))
+    (first,) = model.check(x := floats(rows, 8), w := floats(8, 8))
     kept = first.copy()
-    model.check(floats(20, 8), w)
+    model.check(floats(rows - 10, 8), w)
     np.testing.assert_array_equal(first, kept)
     model.model.run({"x": x, "w": w}, outputs={"y": (mine := np.empty_like(kept))})
     np.testing.assert_array_equal(mine, kept)
@@ -201,3 +205,18 @@ def test_a_model_with_a_loop_and_fed_axes_is_tuned(tmp_path):
     assert any(step.origin == "tuned" for step in model.info.steps)
     expected = np.tanh(np.tanh(np.tanh(inputs["x"]))).sum(1, keepdims=True)
     np.testing.assert_allclose(model.run(inputs)["y"], expected, atol=1e-4)
+
+
+def test_the_commands_specialize_on_their_inputs(tmp_path):
+    model, module, given, written = (tmp_path / x for x in ("m.onnx", "m.twm", "i.npz", "o.npz"))
+    onnx.save(parsed(SUM), model)
+    np.savez(given, x=(x := floats(2, 3, 4)), axes=ints(1))
+
+    def command(*words):
+        return CliRunner().invoke(app, list(map(str, words)))
+
+    assert "--inputs" in str(command("compile", model, "-o", module).exception)
+    assert command("compile", model, "-o", module, "--inputs", given).exit_code == 0
+    for runnable in (model, module):
+        assert command("run", runnable, "--inputs", given, "-o", written).exit_code == 0
+        np.testing.assert_allclose(np.load(written)["y"], x.sum(1, keepdims=True), atol=1e-6)

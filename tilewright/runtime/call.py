@@ -21,7 +21,7 @@ from tilewright.runtime.arrays import (
     numpy_dtype,
     on_huge_pages,
 )
-from tilewright.runtime.blocks import Blocks, reported
+from tilewright.runtime.blocks import Blocks
 from tilewright.runtime.loader import Library
 from tilewright.runtime.manifest import FunctionInfo
 
@@ -105,7 +105,8 @@ class Caller:
         try:
             self._entries[RUN](threads, slots)
             if blocks:
-                outputs |= {n: reported(outputs[n], dtype) for n, dtype in self._reported.items()}
+                for name, dtype in self._reported.items():
+                    outputs[name] = blocks.output(outputs[name], dtype)
                 self._blocks.append(blocks)  # a call that fails may have reserved far too much
         finally:
             self._arenas.append(arena)
