@@ -21,6 +21,10 @@ v3: float32[()] = constant(0.5,)
 v4: float32[n, 8] = elementwise.add(v2, v3)
 output("Add1:0", v4)"""
 
+RESIZE = """(float[1, 2, n] x) => (y) <float[3] scales = {1, 1, 0.3}> {
+    y = Resize(x, , scales)
+}"""
+
 LIST = """(optional(float[n]) o, seq(float[?]) s) => (seq(float) t) {
     given = OptionalHasElement(o)
     t = If(given) <then_branch = a () => (u) { x = OptionalGetElement(o) u = SequenceInsert(s, x) },
@@ -41,7 +45,7 @@ def test_a_graph_is_printed_without_weights_and_runs_once_they_are_given():
 
 
 @pytest.mark.parametrize(
-    "model", [cnn()[0], transformer()[0], parsed(GROWING), parsed(LIST)], ids=range(4)
+    "model", [cnn()[0], transformer()[0], *map(parsed, [GROWING, LIST, RESIZE])], ids=range(5)
 )
 def test_text_reads_back(model):
     imported = import_model(model)

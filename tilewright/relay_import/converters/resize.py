@@ -4,19 +4,18 @@ An axis is resized by itself: its output indices become coordinates in the input
 tables of taps, which fold to constants when the extents are fixed.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
 
 import numpy as np
 
-from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.graph.ir import Value, apply, cell_total, constant, literal
 from tilewright.graph.layout import reshaped
 from tilewright.ops import elementwise as ew
-from tilewright.ops import movement, patterns, sampling
+from tilewright.ops import movement, patterns, resizing, sampling
+from tilewright.ops.resizing import COORDINATES, CROP, ROUNDINGS, Stretch
 from tilewright.ops.sampling import Filter
 from tilewright.ops.sizes import expect, simplify, static
 from tilewright.relay_import.arithmetic import (
@@ -34,58 +33,6 @@ from tilewright.relay_import.registry import converts, one_of
 from tilewright.tir import dtypes
 from tilewright.tir.expr import ONE, TRUE, Const, Expr, select
 from tilewright.tir.intrinsics import any_of, ceildiv, maximum, minimum
-
-CROP = "tf_crop_and_resize"
-
-
-@dataclass(frozen=True, slots=True)
-class Stretch:
-    """An axis of `extent` cells becomes `count`, at the scale `up / down`."""
-
-    extent: Expr
-    count: Expr
-    up: Expr
-    down: Expr
-
-
-def _unscaled(i: Expr, s: Stretch) -> Expr:
-    """In float64 a tie stays a tie. In float32 this rounds as other runtimes do."""
-    up, down = s.up.astype(i.dtype), s.down.astype(i.dtype)
-    return i * down / up if i.dtype == "float64" else i / (up / down)
-
-
-def _half_pixel(i: Expr, s: Stretch) -> Expr:
-    return _unscaled(i + 0.5, s) - 0.5
-
-
-def _symmetric(i: Expr, s: Stretch) -> Expr:
-    return _unscaled(i + 0.5 - s.count.astype(i.dtype) / 2, s) + (s.extent - 1).astype(i.dtype) / 2
-
-
-def _corners(i: Expr, s: Stretch) -> Expr:
-    return i * (s.extent - 1) / maximum(s.count - 1, 1)
-
-
-# From an output index, as a float, to its coordinate in the input.
-COORDINATES: dict[str, Callable[[Expr, Stretch], Expr]] = {
-    "asymmetric": _unscaled,
-    "half_pixel": _half_pixel,
-    "half_pixel_symmetric": _symmetric,
-    "pytorch_half_pixel": lambda i, s: select(s.count > 1, _half_pixel(i, s), 0),
-    "tf_half_pixel_for_nn": lambda i, s: _unscaled(i + 0.5, s),
-    "align_corners": _corners,
-    CROP: lambda i, s: _corners(select(s.count > 1, i, 0.5), s),  # as if it took the whole axis
-}
-ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
-    "floor": te.floor,
-    "ceil": te.ceil,
-    "round_prefer_floor": lambda place: te.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: te.floor(place + 0.5),
-}
-_coordinate = ew.elementwise(
-    "coordinate", lambda i, *, rule, stretch: COORDINATES[rule](i, stretch)
-)
-_rounded = ew.elementwise("rounded", lambda place, *, rule: ROUNDINGS[rule](place))
 
 
 def _fraction(scale: float) -> Fraction:
@@ -130,7 +77,7 @@ def _repeats(stretch: Stretch, coordinates: str, rounding: str) -> int | None:
 
 
 def _nearest(x: Value, axis: int, places: Value, rounding: str) -> Value:
-    rounded = apply(_rounded, places, rule=rounding)
+    rounded = apply(resizing.rounded, places, rule=rounding)
     cells = apply(sampling.tap_places, rounded, count=ONE, extent=x.shape[axis], edge="border")
     return apply(movement.gather, x, reshaped(cells, places.shape), axis=axis)
 
@@ -218,7 +165,7 @@ def resize(
         if mode == "nearest" and (times := _repeats(s, rule, nearest_mode)):
             x = apply(patterns.repeat, x, axis=axis, times=times)
             continue
-        places = apply(_coordinate, indices(s.count, precision), rule=rule, stretch=s)
+        places = apply(resizing.coordinate, indices(s.count, precision), rule=rule, stretch=s)
         if roi:
             places, beyond = _cropped(places, s.extent, roi, place)
             outside.append(reshaped(beyond, (s.count, *[ONE] * (x.ndim - 1 - axis))))
