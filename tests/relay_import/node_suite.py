@@ -36,12 +36,19 @@ def _arrays(items):
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in items]
 
 
+def _flat(outputs):
+    """ONNX's comparison fails on a scalar within a sequence, so give it the tensors one by one."""
+    return [x for item in outputs for x in (item if isinstance(item, list) else [item])]
+
+
 def run_case(case):
     """Compile once, feed every input at run time, and compare as ONNX's runner does."""
     model = onnx_backend.prepare(case.model)
     for inputs, expected in case.data_sets:
         outputs = model.run(_arrays(inputs))
-        Runner.assert_similar_outputs(_arrays(expected), outputs, case.rtol, case.atol)
+        Runner.assert_similar_outputs(
+            _flat(_arrays(expected)), _flat(outputs), case.rtol, case.atol
+        )
 
 
 def main(pattern=""):

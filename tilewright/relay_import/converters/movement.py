@@ -7,7 +7,7 @@ from tilewright.errors import ModelError
 from tilewright.graph.data_sizes import is_read, named
 from tilewright.graph.ir import Value, apply, constant, loose_broadcast, stretched
 from tilewright.graph.layout import reshaped, transposed
-from tilewright.ops import movement
+from tilewright.ops import movement, patterns
 from tilewright.ops.movement import replaced
 from tilewright.ops.sizes import Shape, agree, cell_count, expect, simplify
 from tilewright.relay_import.operands import axes_in, axis_in, extents_of, integers_of, sizes_of
@@ -189,10 +189,11 @@ def pad(
         every = tuple(borders.get(axis, (ZERO, ZERO)) for axis in range(x.ndim))
         return apply(movement.pad, x, fill, pads=every)
     for axis, (before, after) in borders.items():
-        if any(simplify(width < 0) is TRUE for width in (before, after)):  # cells go first
-            start, stop = simplify(maximum(-before, 0)), simplify(x.shape[axis] + minimum(after, 0))
-            x = apply(movement.strided_slice, x, axis=axis, start=start, stop=stop)
-            before, after = simplify(maximum(before, 0)), simplify(maximum(after, 0))
+        if any(simplify(width >= 0) is not TRUE for width in (before, after)):  # cells go first
+            kept = x.shape[axis] + minimum(before, 0) + minimum(after, 0)
+            expect(kept >= 0, "negative padding removes more than {} cells", x.shape[axis])
+            start, before, after = (named(maximum(n, 0), "pad") for n in (-before, before, after))
+            x = apply(patterns.span, x, axis=axis, start=start, count=named(kept, "kept"))
         if (before, after) != (ZERO, ZERO):
             x = apply(movement.extend, x, axis=axis, before=before, after=after, mode=mode)
     return x
