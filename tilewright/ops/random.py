@@ -4,11 +4,14 @@ So cells can be drawn in any order, on any thread. The hash is SplitMix64's.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tilewright import te
 from tilewright.ops.elementwise import elementwise
 from tilewright.ops.operator import Kind, Operator, operator, stage
-from tilewright.ops.procedure import procedure
+from tilewright.ops.procedure import procedure, store
 from tilewright.ops.sizes import Shape, expect
 from tilewright.te import Tensor
 from tilewright.tir.expr import ZERO, Address, Const, Expr
@@ -18,6 +21,7 @@ from tilewright.tir.stmt import Evaluate, Stmt
 _GOLDEN = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+_repeatable = ContextVar("repeatable", default=False)
 
 
 def _mixed(word: Expr) -> Expr:
@@ -26,8 +30,20 @@ def _mixed(word: Expr) -> Expr:
     return word ^ (word >> 31)
 
 
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Kernels that are made meanwhile take one fixed key, so that two builds can be compared."""
+    token = _repeatable.set(True)
+    try:
+        yield
+    finally:
+        _repeatable.reset(token)
+
+
 def _fresh_key() -> Tensor:
     def code(key: Tensor) -> Stmt:
+        if _repeatable.get():
+            return store(key, [0], 1)
         status = call_extern("int32", "getentropy", Address(key, [ZERO]), 8)
         return Evaluate(require(ZERO, status == 0, "the system gave no random key"))
 

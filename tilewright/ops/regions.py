@@ -117,7 +117,7 @@ def roi_align(
     def code(out: Tensor) -> Code:
         def one_bin(box: Expr, i: Expr, j: Expr) -> Code:
             image, down, across = _image(images[box], x), along(box, 0, i), along(box, 1, j)
-            return _align_bin(x, out, image, (box, i, j), down, across, largest)
+            return [_align_bin(x, out, image, (box, i, j), down, across, largest)]
 
         return each("bin", out.shape[:3], one_bin)
 
@@ -155,7 +155,7 @@ def roi_max_pool(x: Tensor, boxes: Tensor, *, bins: tuple[int, int], scale: floa
     def code(out: Tensor) -> Code:
         def one_bin(box: Expr, i: Expr, j: Expr) -> Code:
             image = _image(boxes[box, 0], x)
-            return _pool_bin(x, out, image, (box, i, j), bounds(box, 0, i), bounds(box, 1, j))
+            return [_pool_bin(x, out, image, (box, i, j), bounds(box, 0, i), bounds(box, 1, j))]
 
         return each("bin", out.shape[:3], one_bin)
 

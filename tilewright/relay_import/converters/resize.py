@@ -184,7 +184,7 @@ def _crops(roi: Value | None, place: int) -> bool:
     """Whether `roi` may take less, or more, than the whole of an axis."""
     if roi is None or not roi.is_constant:
         return roi is not None
-    return roi.array.reshape(2, -1)[:, place].tolist() != [0, 1]
+    return not np.array_equal(roi.array.reshape(2, -1)[:, place], [0, 1])
 
 
 @converts("Upsample", since=9)
