@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -58,6 +59,9 @@ class Target:
     l1_bytes: int = 32 * KIB  # data cache of one core
     l2_bytes: int = 512 * KIB
     gpu: GPU | None = None
+    # Of a real machine. They change no code, but they do change its times.
+    processor: str = ""  # the model's name and its highest clock
+    cores: int = 0
 
     @property
     def architecture(self) -> str:
@@ -88,9 +92,9 @@ class Target:
         """Text that is equal for devices whose measured times can stand for each other."""
         if self.gpu:
             return f"{self.gpu.api} {self.cpu} {self.gpu.multiprocessors}" + " tf32" * self.gpu.tf32
-        return f"{self.architecture} {self.cpu} {self.l1_bytes} {self.l2_bytes} " + ",".join(
-            self.features
-        )
+        design = f"{self.architecture} {self.cpu} {self.l1_bytes} {self.l2_bytes}"
+        machine = f" {self.cores} x {self.processor}".rstrip() if self.cores else ""
+        return f"{design} {','.join(self.features)}{machine}"
 
     def lacks(self, needed: "Target") -> list[str]:
         """What code built for `needed` may use that this device does not have."""
@@ -180,6 +184,8 @@ def host() -> Target:
         tuple(sorted(_all_features() & _OPTIONAL)),
         caches.get(1, Target.l1_bytes),
         caches.get(2, Target.l2_bytes),
+        processor=_processor(),
+        cores=os.cpu_count() or 1,
     )
 
 
@@ -225,6 +231,17 @@ def _data_caches() -> dict[int, int]:
         for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
         if (size.parent / "type").read_text().strip() != "Instruction"
     }
+
+
+def _processor() -> str:
+    """The model's name and its highest clock, as far as the system tells."""
+    parts = []
+    with suppress(OSError):
+        parts += re.findall(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M)[:1]
+    with suppress(OSError, ValueError):
+        khz = Path("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").read_text()
+        parts.append(f"{int(khz) / 1e6:.1f} GHz")
+    return " at ".join(parts)
 
 
 def resolve(target: "Target | str | None") -> Target:

@@ -57,7 +57,9 @@ def test_the_latest_winner_comes_first_and_then_the_fastest(database, task):
 def test_records_serve_only_their_cpu_and_thread_count(database, task):
     database.crown([add(database, task, 1)])
     assert select(task, database).origin == "tuned"
-    for other in (task_of(product(), threads=2), task_of(product(), replace(host(), cpu="other"))):
+    changes = {"cpu": "other"}, {"processor": "other at 9.9 GHz"}, {"cores": host().cores + 1}
+    unlike = [task_of(product(), replace(host(), **change)) for change in changes]
+    for other in (task_of(product(), threads=2), *unlike):
         assert select(other, database).origin == "default"
 
 

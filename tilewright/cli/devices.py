@@ -69,7 +69,7 @@ def _device_facts(each: DeviceStatus) -> dict[str, object]:
         "instance": device.instance,
         "kind": device.kind,
         "address": each.address,
-        "processor": device.processor,
+        "gpus": device.gpus,
         "target": asdict(device.description.target),
         "threads": device.description.threads,
         "holder": each.holder,

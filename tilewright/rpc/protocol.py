@@ -92,13 +92,13 @@ class Join(Message, frozen=True):
     name: Name
     instance: Name  # the same after a reconnection
     description: Description
-    processor: Text  # tells apart CPUs for which the same code is generated
+    gpus: Text  # those beside the CPU of `description`
     machine: Text  # equal for processes that share their cores
 
     @property
     def kind(self) -> str:
         """Equal for devices whose times can stand for each other."""
-        return hashlib.sha256(encode((self.description, self.processor))).hexdigest()[:16]
+        return hashlib.sha256(encode((self.description, self.gpus))).hexdigest()[:16]
 
 
 class Visit(Message, frozen=True):

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import re
 import secrets
 import socket
 from collections.abc import Iterator
@@ -68,13 +67,13 @@ class Server:
     ) -> None:
         self.key, self.name = checked_name(key, "a key"), checked_name(name, "a device's name")
         self.worker, self._cache, self._limits = worker, cache, limits
-        self._identity = secrets.token_hex(8), _processor(), this_machine()
+        self._identity = secrets.token_hex(8), ", ".join(sorted(_gpus()))[:MAX_TEXT], this_machine()
         self._reply = memoryview(b"")  # of the latest job, until all of it has been fetched
 
     async def run(self, dial: Dial) -> None:
         """Serve for ever, joining again after each loss. Only a bad set-up is an error."""
         has_joined, pause, complaint = False, FIRST_PAUSE, ""
-        instance, processor, machine = self._identity
+        instance, gpus, machine = self._identity
         try:
             while True:
                 try:
@@ -87,7 +86,7 @@ class Server:
                         log.info("will keep trying to join: %r", complaint)
                 else:
                     log.info("serving as %s, under the key %s", self.name, self.key)
-                    link.send(Join(self.key, self.name, instance, description, processor, machine))
+                    link.send(Join(self.key, self.name, instance, description, gpus, machine))
                     with link.closing():
                         await self._serve(link)
                     assert link.error
@@ -183,17 +182,6 @@ def this_machine() -> str:
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return socket.gethostname()
-
-
-def _processor() -> str:
-    """The model's name, its highest clock and any GPUs beside it, as far as the system tells."""
-    parts = []
-    with suppress(OSError):
-        parts += re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)[:1]
-    with suppress(OSError, ValueError):
-        khz = Path("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").read_text()
-        parts.append(f"{int(khz) / 1e6:.1f} GHz")
-    return ", ".join(filter(None, [" at ".join(parts), *sorted(_gpus())]))[:MAX_TEXT]
 
 
 def _gpus() -> set[str]:

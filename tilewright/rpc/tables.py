@@ -43,7 +43,8 @@ def hardware(device: Join) -> str:
     target, threads = device.description.target, device.description.threads
     parts = [
         f"{target.architecture} {target.cpu}",
-        device.processor,
+        target.processor,
+        device.gpus,
         f"{threads} core{'s' * (threads != 1)}",
         f"{8 * target.vector_bytes}-bit vectors",
         f"L1 {target.l1_bytes // KIB} KiB",
