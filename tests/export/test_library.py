@@ -8,6 +8,7 @@ import tilewright as tw
 from tests.driver.networks import cnn, dense
 from tests.export.toolchains import QEMU_CPUS, Toolchain, tool
 from tests.graph.models import Net, assert_close, reference
+from tests.runtime.quotas import QUOTAS, write_groups
 from tests.runtime.stateful import CACHE, TOTAL, accumulator, decoded, decoder, prompts, renamed
 from tilewright.errors import ArgumentError, ModelError
 
@@ -138,6 +139,42 @@ int main(void) {
 def test_errors_are_return_codes(layer, tmp_path):
     size = tw.export(layer, tmp_path)[2].stat().st_size
     assert not len(Toolchain(tmp_path).run(layer, ERRORS, options=[f"-DWEIGHT_BYTES={size}"]))
+
+
+IN_CONTAINERS = """
+static int container;
+
+FILE *__real_fopen(const char *path, const char *mode);
+FILE *__wrap_fopen(const char *path, const char *mode) {
+    char moved[200];
+    bool own = !strcmp(path, "/proc/self/cgroup");
+    sprintf(moved, "%d/%.100s", container, own ? "membership" : path + strlen("/sys/fs/cgroup"));
+    return __real_fopen(moved, mode);
+}
+
+int __wrap_sched_getaffinity(int process, size_t bytes, void *mask) {
+    memset(mask, 0, bytes);
+    memset(mask, 255, 2);
+    return process;
+}
+
+int main(void) {
+    for (; container < CONTAINERS; container++) {
+        net_model *model;
+        OK(net_open("net.weights", 0, &model));
+        emit((float[]){((int64_t *)model)[17]}, 1); /* the threads, in %Model of library.ll */
+        net_close(model);
+    }
+}
+"""
+
+
+def test_the_default_thread_count_respects_quotas(layer, tmp_path):
+    for number, (files, _) in enumerate(QUOTAS):
+        write_groups(tmp_path / str(number), files)
+    options = ["-Wl,--wrap=fopen,--wrap=sched_getaffinity", f"-DCONTAINERS={len(QUOTAS)}"]
+    counts = Toolchain(tmp_path).run(layer, IN_CONTAINERS, options=options)
+    assert counts.tolist() == [count for _, count in QUOTAS]
 
 
 OLD_CPU = """

@@ -6,6 +6,7 @@ import pytest
 
 import tilewright as tw
 from tests.driver.networks import assert_runs_like_the_reference, dense, resized, transformer
+from tests.runtime.quotas import QUOTAS, write_groups
 from tilewright.errors import ArgumentError, ExecutionError
 from tilewright.runtime import threads
 
@@ -80,22 +81,9 @@ def test_a_forked_child_can_run(compiled):
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize(
-    ("files", "count"),
-    [
-        ({}, 16),
-        ({"cpu.max": "max 100000\n"}, 16),
-        ({"cpu.max": ""}, 16),
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"a/cpu.max": "50000 100000\n", "a/b/cpu.max": "400000 100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 16),
-    ],
-)
+@pytest.mark.parametrize(("files", "count"), QUOTAS)
 def test_the_default_thread_count_respects_quotas(tmp_path, monkeypatch, files, count):
-    for name, text in (files | {"membership": "0::/a/b\n"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_groups(tmp_path, files)
     monkeypatch.setattr(threads, "_CGROUP", tmp_path)
     monkeypatch.setattr(threads, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)

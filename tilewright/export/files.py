@@ -89,7 +89,7 @@ def _object_file(
 
 def _linker_command(linker: str | None, target: Target) -> list[str]:
     if target.architecture == host().architecture:
-        usual = os.environ.get("CC", "cc")
+        usual = os.environ.get("CC") or "cc"
     else:
         usual = f"{target.architecture}-linux-gnu-gcc"
     try:

@@ -145,14 +145,15 @@ exhausted:
   ret i32 %failure
 }
 
-; `wanted`, or else the model's own count, or else as many as the affinity mask allows.
+; `wanted`, or else the model's own count, or else as many as affinity and quotas allow.
 define internal i64 @thread_count(i64 %wanted) {
   %mask.at = alloca i1024
   store i1024 1, ptr %mask.at
   call i32 @sched_getaffinity(i32 0, i64 128, ptr %mask.at)
   %mask = load i1024, ptr %mask.at
   %ones = call i1024 @llvm.ctpop(i1024 %mask)
-  %allowed = trunc i1024 %ones to i64
+  %cores = trunc i1024 %ones to i64
+  %allowed = call i64 @within_quotas(i64 %cores)
   %has.own = icmp ne i64 ${threads}, 0
   %default = select i1 %has.own, i64 ${threads}, i64 %allowed
   %given = icmp ne i64 %wanted, 0

@@ -53,7 +53,8 @@ def library_ir(manifest: Manifest, routines: Sequence[Routine], weights: Weights
     writer.free_globals()
     for routine in routines:
         writer.routine(routine)
-    fixed = Template(files(__package__).joinpath("library.ll").read_text()).substitute(
+    parts = (files(__package__).joinpath(name).read_text() for name in ("library.ll", "quotas.ll"))
+    fixed = Template("".join(parts)).substitute(
         {status.name: status.value for status in Status},
         blocks=max(info.blocks for info in infos),
         rank=max((len(info.shape) for info in manifest.globals.values()), default=0),
