@@ -197,6 +197,20 @@ model.save(sys.argv[1], strip=True)"""
         assert list(saved.parent.iterdir()) == [saved]
 
 
+def test_saving_keeps_permissions_links_and_what_is_not_a_file(compiled, saved):
+    whole, link, pipe = saved.stat().st_size, saved.with_name("l\xe9 link"), saved.with_name("pipe")
+    saved.chmod(0o600)
+    link.symlink_to(saved.name)
+    compiled.save(link, strip=True)
+    assert link.is_symlink() and saved.stat().st_size < whole
+    assert saved.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe)
+    for unwritable in (pipe, saved.parent, saved / "below", saved.with_name("x" * 300), "a\0b"):
+        with pytest.raises(ArgumentError, match="cannot write"):
+            compiled.save(unwritable)
+    assert pipe.is_fifo() and set(saved.parent.iterdir()) == {saved, link, pipe}
+
+
 def test_an_archive_may_be_repacked_but_not_compressed(saved):
     repack(saved)
     assert_runs_like_the_reference(tw.load(saved), MODEL, FEEDS)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.module_file import replacing
+from tilewright.runtime.module_file import destination, replacing
 
 _UNITS = {1: "s sec secs second seconds", 60: "m min mins minute minutes", 3600: "h hr hour hours"}
 _SECONDS = {"": 1} | {unit: seconds for seconds, units in _UNITS.items() for unit in units.split()}
@@ -99,5 +99,5 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def check_writable(path: Path | None) -> None:
     """Refuse an output that cannot be written now, rather than after minutes of work."""
-    if path and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
-        raise ArgumentError(f"cannot write {path}: it is a folder, or is not in a writable one")
+    if path and not ((folder := destination(path).parent).is_dir() and os.access(folder, os.W_OK)):
+        raise ArgumentError(f"cannot write {path}: it is not in a writable folder")

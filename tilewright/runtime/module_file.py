@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import shutil
 import struct
 import zipfile
 import zlib
@@ -38,21 +39,34 @@ def add_piece(pieces: dict[str, Array], folder: str, data: bytes) -> str:
     return key
 
 
+def destination(path: FilePath) -> Path:
+    """The file that writing to `path` makes or replaces. A link is followed, and stays a link."""
+    try:
+        final = Path(os.path.realpath(path))
+        if final.exists() and not final.is_file():  # renaming would destroy a device or a pipe
+            raise ArgumentError(f"cannot write {path}: it is not a regular file")
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
+    return final
+
+
 @contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    final = Path(path)
+    """A file that takes the place and the permissions of `path` only once it is whole."""
+    final = destination(path)
     partial = final.parent / f".{os.urandom(8).hex()}.partial"
     try:
         with partial.open("wb") as file:
+            if final.exists():
+                shutil.copymode(final, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(final)
     except OSError as error:
-        raise ArgumentError(f"cannot write {final}: {error.strerror}") from error
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from error
     finally:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
 
 
