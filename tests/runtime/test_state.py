@@ -113,6 +113,14 @@ def test_initial_values_come_from_the_caller_or_the_file(tmp_path):
         assert model.state.read()["total"].tolist() == start.tolist()
 
 
+def test_materializing_finds_a_damaged_initial_value(tmp_path):
+    start, path = np.float32([10, 20, 30]), tmp_path / "a.twm"
+    tw.compile(accumulator(), state=TOTAL, initial_state={"total": start}).save(path)
+    path.write_bytes(path.read_bytes().replace(start.tobytes(), (-start).tobytes()))
+    with pytest.raises(Error, match="does not match its checksum"):
+        tw.load(path).materialize()
+
+
 def test_functions_share_globals_and_constants(tmp_path):
     functions = {"prefill": decoder(cached=False), "decode": decoder()}
     model = tw.compile(functions, {"decode": {"ids": (2, 1)}}, state=CACHE)

@@ -24,6 +24,8 @@ class Module:
         if name not in self.callers:
             manifest, info = self.manifest, self.manifest.functions[name]
             check_runnable(manifest.target)  # before gigabytes of weights are read
+            for key in filter(None, (manifest.globals[each].initializer for each in info.loads)):
+                self.pieces[key]  # reading it checks it
             constants = [self.pieces[constant.piece] for constant in info.constants]
             code, support = (self.pieces[key].tobytes() for key in (info.code, manifest.support))
             if manifest.target.gpu:
