@@ -130,6 +130,7 @@ def test_a_models_state_lives_on_the_device(session):
     remote, (first, second) = session.load_module(tw.compile(decoder(), state=CACHE)), prompts(3, 1)
     logits, cache = decoded([first, second])
     remote.run({"ids": first})
+    remote.time_evaluator(number=2)({"ids": second})
     kept = remote.state.read()
     assert_close(remote["main"].run({"ids": second}).values(), logits[1:], 1e-4)
     assert_close([remote.state.read()[name] for name in cache], list(cache.values()), 1e-4)

@@ -248,7 +248,7 @@ class RemoteModel:
     def time_evaluator(
         self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0
     ) -> Callable[[Inputs], Timing]:
-        """A function of the inputs that times `run` on the device."""
+        """A function of the inputs that times `run` on the device. The state stays."""
         repeats = _repeats(number, repeat, min_repeat_ms)
         return lambda inputs: Timing(self._call(inputs, repeats).seconds)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -12,7 +13,7 @@ from tilewright.rpc.messages import Message, ModelParts, Stored
 from tilewright.rpc.store import Store
 from tilewright.runtime.abi import Signature
 from tilewright.runtime.arrays import Array, numpy_dtype, on_huge_pages
-from tilewright.runtime.benchmark import ModelTimes, time_model
+from tilewright.runtime.benchmark import ModelTimes, repeatable, time_model
 from tilewright.runtime.function import Functions, time_calls
 from tilewright.runtime.loader import check_runnable
 from tilewright.runtime.model import Model
@@ -194,7 +195,7 @@ class SessionRunner:
         model, inputs = self._get(job.model, Model)[job.function], self._values(job.inputs)
         match timing := job.timing:
             case Repeats():
-                return _timed(lambda: model.run(inputs), timing)
+                return _timed(partial(repeatable(model), inputs), timing)
             case Profile():
                 return SessionReply(seconds=tuple(model.profile(inputs)))
             case Benchmark():

@@ -24,8 +24,13 @@ class ModelTimes(msgspec.Struct, frozen=True):
     work: list[tuple[int, int]] = []
 
 
+def repeatable(model: Model) -> Callable[[Inputs], object]:
+    """What does the work of `run`, and the same work each time: the state stays."""
+    return model.rehearse if model.manifest.globals else model.run
+
+
 def time_model(model: Model, inputs: Inputs, seconds: float, profile: bool) -> ModelTimes:
-    run = model.rehearse if model.manifest.globals else model.run
+    run = repeatable(model)
 
     def one_run() -> float:
         start = time.perf_counter()
