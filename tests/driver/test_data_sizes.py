@@ -158,6 +158,16 @@ def test_axes_that_are_fed_specialize_the_model_once_each(monkeypatch):
     assert form(1) is not first  # it was dropped
 
 
+def test_a_future_holds_the_compiling_on_first_use_and_its_errors():
+    model, x = tw.compile(parsed(SUM)), floats(2, 3, 4)
+    assert isinstance(model.run_async({"x": x}).exception(), ArgumentError)
+    y = model.run_async({"x": x, "axes": ints(1)}).result()["y"]
+    np.testing.assert_allclose(y, x.sum(1, keepdims=True), atol=1e-5)
+    for attribute in ("name", "state"):
+        with pytest.raises(UndecidedError, match="specialize"):
+            getattr(model, attribute)
+
+
 def test_a_specialized_model_is_saved_and_refuses_other_values(tmp_path):
     model, path = tw.compile(proto := parsed(SUM)), tmp_path / "sum.twm"
     proto.Clear()

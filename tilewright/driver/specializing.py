@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,9 +14,7 @@ from tilewright.runtime.arrays import Array, as_array, numpy_dtype
 from tilewright.runtime.call import Inputs
 from tilewright.runtime.model import Model
 from tilewright.runtime.module import Module
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
+from tilewright.runtime.state import State
 
 KEPT = 32  # compiled forms, counting those that only compute a deciding value
 Compiler: TypeAlias = Callable[[Graph], Model]
@@ -40,8 +38,11 @@ class _UnansweredError(Exception):
 class SpecializingModel(Model):
     """Compiles on first use for the values that decide, and keeps the forms that were used last."""
 
+    _has_state = False
+
     def __init__(self, source: FrozenModel, compiler: Compiler, threads: int, reason: str) -> None:
         self._source, self._compiler, self.threads, self._reason = source, compiler, threads, reason
+        self._chosen, self._executors = None, {}
         self._compiling = threading.Lock()
         self._after = lru_cache(KEPT)(self._make)
 
@@ -72,11 +73,6 @@ class SpecializingModel(Model):
     def run(self, inputs: Inputs, outputs: Mapping[str, object] | None = None) -> dict[str, Array]:
         return self.specialize(inputs).run(inputs, outputs)
 
-    def run_async(
-        self, inputs: Inputs, outputs: Mapping[str, object] | None = None
-    ) -> "Future[dict[str, Array]]":
-        return self.specialize(inputs).run_async(inputs, outputs)
-
     def profile(self, inputs: Inputs) -> list[float]:
         return self.specialize(inputs).profile(inputs)
 
@@ -89,3 +85,7 @@ class SpecializingModel(Model):
             f"{self._reason}, so the model has no machine code of its own: take "
             "`model.specialize(inputs)`, or give the command `--inputs`"
         )
+
+    @property
+    def state(self) -> State:  # type: ignore[override]
+        return State(self.module)

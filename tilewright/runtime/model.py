@@ -109,7 +109,7 @@ class Model:
         from concurrent.futures import ThreadPoolExecutor
 
         if (process := os.getpid()) not in self._executors:
-            workers = 1 if self.manifest.globals else max(thread_count() // self.threads, 1)
+            workers = 1 if self._has_state else max(thread_count() // self.threads, 1)
             self._executors.setdefault(process, ThreadPoolExecutor(workers, "tilewright"))
         # The caller may fill the same dicts again for the next call.
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
@@ -161,6 +161,10 @@ class Model:
         """Write a module file of one function and what it reaches."""
         manifest = self.manifest.only([self._known(name)])
         Model(Module(manifest, self.module.pieces)).save(path, strip)
+
+    @property
+    def _has_state(self) -> bool:
+        return bool(self.manifest.globals)
 
     @cached_property
     def _caller(self) -> Caller:
