@@ -91,6 +91,21 @@ def test_a_token_is_made_on_first_use_for_its_owner_alone(config):
         load_token()
 
 
+def test_a_token_is_read_as_editors_save_it_and_a_bad_one_is_traced(config, monkeypatch):
+    token = join_token(load_token())
+    (config / "token").write_text(token.reveal() + "\r\n", "utf-8-sig")
+    assert load_token() == token
+    (config / "token").write_text("")
+    with pytest.raises(ArgumentError, match=r"the token in .*token must be"):
+        load_token()
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(config / "token"))
+    with pytest.raises(ArgumentError, match=r"cannot use .* XDG_CONFIG_HOME"):
+        load_token()
+    monkeypatch.setenv("TILEWRIGHT_TOKEN", "short")
+    with pytest.raises(ArgumentError, match="TILEWRIGHT_TOKEN must be"):
+        load_token()
+
+
 @pytest.mark.parametrize("text", ["", "short", " " * 40, "tw1." + "x" * 50, f"tw1.{'x' * 43}.y"])
 def test_a_weak_or_cut_token_is_refused(text):
     with pytest.raises(ArgumentError, match="32 or more"):
@@ -291,3 +306,7 @@ def test_addresses():
     for text in ["", ":1", "lab:x", "lab:70000", "::1", "http://lab:1", "me@lab", "[::1"]:
         with pytest.raises(ArgumentError, match="cannot read the address"):
             Address.parse(text)
+    assert Address.of("[::1]", 3) == Address.of("::1", 3) == Address.parse("[::1]:3")
+    for text in ["lab:9190", "[::1]:9190", "http://lab"]:
+        with pytest.raises(ArgumentError, match="no scheme and no port"):
+            Address.of(text, 3)

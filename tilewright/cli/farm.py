@@ -34,7 +34,7 @@ def tracker(
     from tilewright.cli.daemons import run_tracker
     from tilewright.rpc.addresses import Address
 
-    run_tracker(Address(host, port), max_lease, heartbeat)
+    run_tracker(Address.of(host, port), max_lease, heartbeat)
 
 
 @app.command()

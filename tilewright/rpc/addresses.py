@@ -36,6 +36,17 @@ class Address:
                 f"cannot read the address {text!r}; write it like lab:9190 or [::1]:9190"
             ) from None
 
+    @classmethod
+    def of(cls, host: str, port: int) -> "Address":
+        """A host and a port that were given apart. An IPv6 host may have brackets."""
+        bare = host.strip().removeprefix("[").removesuffix("]")
+        if ":" in bare:
+            try:
+                ipaddress.IPv6Address(bare)
+            except ValueError:
+                raise ArgumentError(f"the host {host!r} takes no scheme and no port") from None
+        return cls(bare, port)
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -54,7 +65,7 @@ class Address:
 def tracker_address(host: str | None = None, port: int | None = None) -> Address:
     """The address that is given, else the environment's, else this machine's."""
     if host is not None and port is not None:
-        return Address(host, port)
+        return Address.of(host, port)
     found = Address.parse((os.environ.get(VARIABLE) or LOCALHOST) if host is None else host)
     return found if port is None else Address(found.host, port)
 

@@ -33,14 +33,14 @@ class Token:
     pin: str | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "Token":
-        text = text.strip()
+    def parse(cls, text: str, source: str = "the token") -> "Token":
+        text = text.removeprefix("\N{BYTE ORDER MARK}").strip()
         join = _JOIN.fullmatch(text)
         token = cls(join[2], join[1]) if join else cls(text)
         if len(token.secret) < MIN_SECRET or (text.startswith(_JOIN_PREFIX) and not join):
             raise ArgumentError(
-                f"a token is a secret of {MIN_SECRET} or more characters, or the whole of what "
-                "`tilewright token` prints"
+                f"{source} must be a secret of {MIN_SECRET} or more characters, or the whole of "
+                "what `tilewright token` prints"
             )
         return token
 
@@ -68,9 +68,12 @@ def certificate_path() -> Path:
 
 def load_token(given: str | None = None) -> Token:
     """The token that is given, else the environment's, else the user's own."""
-    if given is None:
-        given = os.environ.get(VARIABLE) or _private_file(token_path(), secrets.token_urlsafe)
-    return Token.parse(given)
+    if given is not None:
+        return Token.parse(given)
+    if text := os.environ.get(VARIABLE):
+        return Token.parse(text, VARIABLE)
+    path = token_path()
+    return Token.parse(_private_file(path, secrets.token_urlsafe), f"the token in {path}")
 
 
 def join_token(token: Token) -> Token:
@@ -126,7 +129,9 @@ def _private_file(path: Path, make: Callable[[], str]) -> str:
             raise ArgumentError(f"other users have access to {path}; run chmod 600 on it")
         return os.fsdecode(path.read_bytes())
     except OSError as error:
-        raise ArgumentError(f"cannot use {path}: {error.strerror}") from error
+        raise ArgumentError(
+            f"cannot use {path}: {error.strerror}. XDG_CONFIG_HOME chooses another folder"
+        ) from error
 
 
 def _new_certificate() -> str:
