@@ -108,6 +108,26 @@ CASES = {
 """,
         ["SS"],
     ),
+    "a start whose index then changes": (
+        """
+    p = T.alloc_buffer((1,), "int64")
+    p[0] = 0
+    S[p[0]] = T.float32(0)
+    p[0] = 1
+    for k in range(6):
+        S[p[0]] += A[0, k]
+""",
+        ["R"],
+    ),
+    "a second filling that never runs": (
+        """
+    for i in range(4):
+        S[i] = A[i, 0]
+    for t, i in T.grid(0, 4):
+        S[i] = T.float32(1)
+""",
+        ["S", "SS"],
+    ),
 }
 
 
@@ -128,6 +148,33 @@ def test_sums_that_share_arithmetic_may_stay_together():
 """
     assert kinds(inferred(body)) == ["SR*"]
     assert kinds(inferred(body, together=False)) == ["SR*", "SR*"]
+
+
+@pytest.mark.parametrize(
+    "control",
+    [
+        'if T.call_extern("int32", "rand") > 0',
+        'for j in range(T.call_extern("int64", "random") % 2)',
+    ],
+)
+def test_an_external_call_that_steers_is_not_repeated(control):
+    body = f"""
+    for i in range(4):
+        {control}:
+            S[i] = A[i, 0]
+            B[i, 0] = A[i, 1]
+    S[0] = A[0, 0]
+"""
+    sch = tw.Schedule(from_source(HEAD + body))
+    sch.infer_blocks()
+    assert sch.func.script().count("call_extern") == 1
+
+
+def test_a_chain_of_names_does_not_double_with_each_link():
+    links = "".join(f"        x{n + 1} = x{n} * x{n} - 0.5\n" for n in range(16))
+    body = f"\n    for i in range(4):\n        x0 = A[i, 0]\n{links}        S[i] = x16\n"
+    assert kinds(func := inferred(body)) == ["S"]
+    assert len(func.script()) < 20_000
 
 
 def test_a_program_in_blocks_is_refused():

@@ -23,22 +23,33 @@ from tilewright.tir.visit import (
 )
 
 MAX_EXPANDED_CELLS = 1 << 26  # of a temporary that gets a copy for each iteration
+MAX_FORWARDED_NODES = 400  # a chain of names, each used twice, would double with every link
+
+
+def is_fixed(expr: Expr) -> bool:
+    """Whether `expr` follows from variables alone, and so may be computed anywhere and again."""
+    return not expr.buffers and _is_repeatable(expr)
+
+
+def _is_repeatable(expr: Expr) -> bool:
+    parts = subexpressions(expr)
+    return not any(isinstance(x, Address) or (isinstance(x, Call) and is_opaque(x)) for x in parts)
 
 
 def is_plain(stmt: Stmt) -> bool:
     """Whether `stmt` is a loop that no schedule has marked, and that no data bounds."""
     if not isinstance(stmt, For):
         return False
-    return stmt.kind is LoopKind.SERIAL and not stmt.annotations and not stmt.extent.buffers
+    return stmt.kind is LoopKind.SERIAL and not stmt.annotations and is_fixed(stmt.extent)
 
 
 def forwarded(stmt: Stmt) -> Stmt:
     """Put the values of local names, and of temporaries that are set once, where they are used."""
     if isinstance(stmt, Block) and stmt.axes:
         return stmt
+    while isinstance(stmt, Let) and _can_move(stmt.value, stmt.body):
+        stmt = substitute(stmt.body, {stmt.var: stmt.value})
     stmt = map_children(stmt, forwarded)
-    if isinstance(stmt, Let) and _can_move(stmt.value, stmt.body):
-        return substitute(stmt.body, {stmt.var: stmt.value})
     if isinstance(stmt, Allocate) and all(extent is ONE for extent in stmt.buffer.shape):
         return _without_scalar(stmt.body, stmt.buffer) or stmt
     return stmt
@@ -63,16 +74,25 @@ def _without_scalar(body: Stmt, buffer: Buffer) -> Stmt | None:
 
 def _can_move(value: Expr, into: Stmt) -> bool:
     """Whether `value` is the same anywhere in `into`, and may be computed any number of times."""
-    parts = subexpressions(value)
-    if any(isinstance(x, Address) or (isinstance(x, Call) and is_opaque(x)) for x in parts):
+    if not _is_repeatable(value) or _is_long(value):
         return False
     return value.buffers.isdisjoint(buffers_used(into)[1]) and not find_all(into, Block)
+
+
+def _is_long(value: Expr) -> bool:
+    """Counts a part as often as it would be written out."""
+    nodes = [value]
+    for node in nodes:
+        if len(nodes) > MAX_FORWARDED_NODES:
+            return True
+        nodes.extend(node.operands)
+    return False
 
 
 def distributed(stmt: Stmt, analyzer: Analyzer, together: bool) -> tuple[list[Buffer], list[Stmt]]:
     """`stmt` as the buffers that it allocates, and as many statements in a row as is legal."""
     match stmt:
-        case Allocate(buffer, body) if not any(extent.buffers for extent in buffer.shape):
+        case Allocate(buffer, body) if all(map(is_fixed, buffer.shape)):
             buffers, parts = distributed(body, analyzer, together)
             return [buffer, *buffers], parts
         case Seq(stmts):
@@ -82,7 +102,7 @@ def distributed(stmt: Stmt, analyzer: Analyzer, together: bool) -> tuple[list[Bu
             return buffers, _joined(parts) if together else parts
         case If(condition, Store() as a, Store() as b) if _cell(a) is _cell(b):
             return [], [Store(a.buffer, a.indices, select(condition, a.value, b.value))]
-        case If(condition, body, otherwise) if not condition.buffers:
+        case If(condition, body, otherwise) if is_fixed(condition):
             buffers, parts = [], []
             for holds, branch in ((condition, body), (negate(condition), otherwise)):
                 if branch:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from tilewright.schedule.allocation import settled
-from tilewright.schedule.fission import distributed, forwarded, is_plain
+from tilewright.schedule.fission import distributed, forwarded, is_fixed, is_plain
 from tilewright.schedule.handles import BlockRV
 from tilewright.schedule.nests import wrapped
 from tilewright.schedule.refusal import Refusal
@@ -13,8 +13,8 @@ from tilewright.schedule.site import namer, pack, paths, unpack
 from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses, span
 from tilewright.tir.analyzer import Analyzer
-from tilewright.tir.dependence import accumulation, buffers_used, carried_by, touches
-from tilewright.tir.expr import ZERO, Buffer, Expr, Var
+from tilewright.tir.dependence import accumulation, buffers_used, carried_by, contended, touches
+from tilewright.tir.expr import ONE, ZERO, Buffer, Expr, Var
 from tilewright.tir.intrinsics import all_of
 from tilewright.tir.stmt import Axis, AxisKind, Block, For, If, PrimFunc, Seq, Stmt, Store, seq
 from tilewright.tir.visit import (
@@ -94,7 +94,8 @@ class _Nest:
             return False
         extents = self.along(AxisKind.SPATIAL)
         covered = (extents.pop(index, None) for index in store.indices)  # type: ignore[call-overload]
-        return all(a is b for a, b in zip(covered, buffer.shape, strict=True))
+        whole = all(a is b for a, b in zip(covered, buffer.shape, strict=True))
+        return whole and all(other is ONE for other in extents.values())  # or it may never run
 
 
 class _Finder:
@@ -193,7 +194,7 @@ def _as_nest(stmt: Stmt, outer: Mapping[Var, Expr], analyzer: Analyzer) -> _Nest
                 nest.guards.append(body.var < body.extent)
             nest.loops.append(replace(body, extent=extent))
             extents[body.var], inside = extent, inside.bind(body.var, extent)
-        elif isinstance(body, If) and not (body.otherwise or body.condition.buffers):
+        elif isinstance(body, If) and not body.otherwise and is_fixed(body.condition):
             nest.guards.append(body.condition)
         else:
             break
@@ -237,8 +238,7 @@ def _take_init(nest: _Nest, store: Store, before: list[_Nest | Stmt], analyzer: 
     theirs = inside.undecided(substitute(guard, values) for guard in earlier.guards)
     ours = inside.undecided(substitute(g, dict.fromkeys(depth, ZERO)) for g in nest.guards)
     passed = seq(map(whole, [*before[before.index(earlier) + 1 :], nest]))
-    changed = (first.value.buffers - {store.buffer}) & buffers_used(passed)[1].keys()
-    if set(theirs) == set(ours) and not changed:
+    if set(theirs) == set(ours) and contended(first, passed) == [store.buffer]:
         before.remove(earlier)
         nest.init.insert(0, substitute(first, values))
 
