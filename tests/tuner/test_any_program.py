@@ -103,6 +103,16 @@ def main(A: T.Buffer((30, 200), "int32"), B: T.Buffer((30, 200), "int32")):
 """,
         "B.piece",
     ),
+    "a triangular solve": (
+        """
+def main(L: T.Buffer((20, 20), "int32"), X: T.Buffer((20, 300), "int32")):
+    for j, i in T.grid(300, 20):
+        for k in range(i):
+            X[i, j] -= L[i, k] * X[k, j]
+        X[i, j] = X[i, j] % 7
+""",
+        "X.lines",
+    ),
 }
 
 

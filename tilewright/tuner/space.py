@@ -14,6 +14,7 @@ from tilewright.tir import PrimFunc
 from tilewright.tir.stmt import SCHEDULED
 from tilewright.tuner.dots import prepare_dots, tensorize_dots
 from tilewright.tuner.inlining import find_blocks, inline_borders, inline_maps
+from tilewright.tuner.lines import share_out_lines
 from tilewright.tuner.placement import place_stages
 from tilewright.tuner.prepare import prepare_reductions
 from tilewright.tuner.procedures import share_out_procedures
@@ -31,6 +32,7 @@ RULES: tuple[Rule, ...] = (
     inline_maps,
     inline_borders,
     share_out_procedures,
+    share_out_lines,
     prepare_dots,
     prepare_reductions,
     place_stages,

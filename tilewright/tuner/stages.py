@@ -25,6 +25,7 @@ from tilewright.tir import (
     Var,
     dtypes,
 )
+from tilewright.tir.expr import ZERO
 from tilewright.tir.facts import is_index
 from tilewright.tir.intrinsics import flat_index, product
 from tilewright.tir.linear import stride_along
@@ -55,10 +56,16 @@ class Context:
 
     def typical(self, extent: Expr) -> int:
         """The value of `extent` at the typical sizes."""
-        if not isinstance(extent, Const):
-            values = {var: Const(self.sizes.get(var, TYPICAL_SIZE)) for var in extent.vars}
-            extent = substitute(extent, values)
+        extent = self._at_sizes(extent)
         return max(extent.value, 1) if isinstance(extent, Const) else TYPICAL_SIZE
+
+    def _at_sizes(self, extent: Expr) -> Expr:
+        values = {var: Const(self.sizes.get(var, TYPICAL_SIZE)) for var in extent.vars}
+        return substitute(extent, values) if values else extent
+
+    def shape_at(self, shape: Sequence[Expr]) -> tuple[int, ...]:
+        """Of an array at the typical sizes. Unlike an estimate, it may be empty."""
+        return tuple(0 if self._at_sizes(n) is ZERO else self.typical(n) for n in shape)
 
     def bytes_of(self, buffer: Buffer) -> int:
         return math.prod(map(self.typical, buffer.shape)) * dtypes.itemsize(buffer.dtype)
@@ -93,8 +100,9 @@ class Stage:
 
     @property
     def is_free(self) -> bool:
-        """Whether nobody has marked its loops, or bound them to threads."""
-        return all(loop.kind is LoopKind.SERIAL for loop in self.own_loops)
+        """Whether nobody has marked its loops, or bound them to threads, or made it a vector."""
+        in_vector = any(loop.kind is LoopKind.VECTORIZED for loop in self.outer_loops)
+        return not in_vector and all(loop.kind is LoopKind.SERIAL for loop in self.own_loops)
 
     def reads(self, producer: "Stage") -> list[Load]:
         return [load for load in self.loads if load.buffer in producer.written]
