@@ -20,6 +20,7 @@ from tilewright.rpc.worker import exit_with_parent
 from tilewright.runtime.threads import thread_count
 
 BUILD_SECONDS = 60
+CALLS_PER_PROCESS = 4000  # LLVM keeps a few kilobytes of each module that it compiles
 CONNECTING_SECONDS = 10
 GC_THRESHOLD = 100_000  # passes make short-lived nodes, which counting references frees
 _Result = TypeVar("_Result")
@@ -87,6 +88,13 @@ class LocalBuilders(Builders):
 
     def __init__(self, width: int) -> None:
         super().__init__(self._start(width), width)
+        self._calls = 0
+
+    def run(self, calls: Sequence[Callable[[], _Result]]) -> list[_Result | Failed]:
+        if self._calls >= CALLS_PER_PROCESS * self.width:
+            self._recover()
+        self._calls += len(calls)
+        return super().run(calls)
 
     @staticmethod
     def _start(width: int) -> Executor:
@@ -104,7 +112,7 @@ class LocalBuilders(Builders):
 
     def _recover(self) -> None:
         self.stop()
-        self.executor = self._start(self.width)
+        self.executor, self._calls = self._start(self.width), 0
 
     def stop(self) -> None:
         self.executor.shutdown(kill_workers=True)  # type: ignore[call-arg]
