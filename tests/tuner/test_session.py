@@ -196,6 +196,39 @@ def test_made_up_indices_are_valid_and_varied():
     assert set(next(sample_inputs(task_of(from_source(LOOKUP)).default))[0]) == set(range(7))
 
 
+HISTOGRAM = """
+@T.prim_func
+def main(x: T.Buffer((500,), "{dtype}"), counts: T.Buffer(({bins},), "int32")):
+    for i in range(500):
+        value = x[i]
+        place = T.int64(value * {scale})
+        counts[place] += 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bins", "scale"), [("int32", 7, 1), ("int8", 300, 1), ("float32", 7, 7)]
+)
+def test_made_up_indices_are_valid_through_names_and_casts(dtype, bins, scale):
+    func = from_source(HISTOGRAM.format(dtype=dtype, bins=bins, scale=scale))
+    places = np.floor(next(sample_inputs(task_of(func).default))[0] * scale)
+    assert 0 == places.min() < places.max() < bins
+
+
+SCALARS = """
+@T.prim_func
+def main(x: T.Buffer((99,)), gain: T.float32, shift: T.int8, negate: T.bool):
+    for i in range(99):
+        x[i] = T.if_then_else(negate, -x[i], x[i]) * gain + T.float32(shift)
+"""
+
+
+@pytest.mark.parametrize("func", [product(k=0), from_source(SCALARS)])
+def test_empty_arrays_and_scalars_of_any_type_are_measured(search, func):
+    standing, _ = search(task_of(func), trials=1)
+    assert (standing.trials, standing.problems()) == (1, [])
+
+
 def test_the_reference_has_no_nan_to_hide_behind(search):
     standing, _ = search(task_of(from_source(LOOKUP)), trials=1)
     (expected,) = standing.arms[0].timekeeper.bench._expected.values()

@@ -1,14 +1,18 @@
 """`tune` on a function, through its public options and with real processes."""
 
 import json
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -89,6 +93,10 @@ def test_rules_and_the_cost_model_can_be_replaced(tune, database):
     assert records_in(database)[-1].decisions["note"] == 1
 
 
+def scoring(scores):
+    return SimpleNamespace(learn=lambda record: None, scores=scores)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -99,6 +107,17 @@ def test_rules_and_the_cost_model_can_be_replaced(tune, database):
         ({"rules": [], "space": strips}, "not both"),
         ({"cluster": 3}, "cluster"),
         ({"shapes": {}}, "typical"),
+        ({"seed": []}, "seed"),
+        ({"space": partial(print, threading.Lock())}, "cannot be sent"),
+        ({"search": 3}, "search must be"),
+        ({"search": lambda space: None}, "gave a NoneType"),
+        ({"search": lambda space: space.sample(9)}, "gave a Candidate"),
+        ({"search": lambda space: [[{"C.tile": 1}]]}, "gave a dict"),
+        ({"search": lambda space: [space.derive({"C.tile": 1})]}, "list of dicts"),
+        ({"cost_model": 3}, "cost_model"),
+        ({"cost_model": tw.tuner.TreeRanker}, "cost_model"),
+        ({"cost_model": scoring(lambda candidates: [1])}, "finite score"),
+        ({"cost_model": scoring(lambda candidates: [math.nan] * len(candidates))}, "finite score"),
     ],
 )
 def test_bad_options(tune, options, message):

@@ -109,8 +109,7 @@ def tune(
     """
     if not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise ArgumentError(f"budget must be a positive number of seconds, not {budget!r}")
-    if trials is not None and not (isinstance(trials, int) and trials > 0):
-        raise ArgumentError(f"trials must be a positive whole number, not {trials!r}")
+    method = Method(search, cost_model, trials, seed)
     if isinstance(model, PrimFunc | IRModule) and shapes is not None:
         raise ArgumentError("a function takes `typical` instead of `shapes`")
     if isinstance(model, PrimFunc | IRModule) and state is not None:
@@ -127,7 +126,6 @@ def tune(
         threads = 1 if there.gpu else threads
         run = Run(device=there.identity, threads=threads, name="", budget=budget, tasks=[])
         run.at -= time.monotonic() - started
-        method = Method(search, cost_model, trials, seed)
         tuning = _Tuning(run, started, devices, builders, building.close, records, method, progress)
         if isinstance(model, PrimFunc | IRModule):
             task = function_task(model, there, threads, typical)

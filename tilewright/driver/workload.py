@@ -53,9 +53,9 @@ class Workload:
 
     def sample_inputs(self) -> dict[str, Array]:
         """The examples, and made-up inputs of the typical sizes for the rest."""
-        rng, typical = np.random.default_rng(0), self.context.typical
+        rng = np.random.default_rng(0)
         return {
-            x.name: sample_array(rng, tuple(map(typical, x.shape)), x.dtype)
+            x.name: sample_array(rng, self.context.shape_at(x.shape), x.dtype)
             for x in self.program.inputs
         } | {**self.examples}
 

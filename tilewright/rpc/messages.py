@@ -42,7 +42,7 @@ class RunKernel(Message, frozen=True):
     target: Target
     signature: Signature
     threads: int
-    arguments: tuple[Stored | Output | int | float, ...]
+    arguments: tuple[Stored | Output | bool | int | float, ...]
     cold: tuple[int, ...] = ()  # the arguments that are weights
     cold_bytes: int = 0  # how much else is read between two calls in the real model
     hopeless: float | None = None  # a time past which precision is of no interest

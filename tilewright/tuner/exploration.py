@@ -3,14 +3,17 @@
 import json
 import math
 import random
+import reprlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 import numpy as np
 
+from tilewright.errors import ArgumentError
 from tilewright.rpc.messages import Failed
 from tilewright.tuner.builders import Builders
 from tilewright.tuner.candidates import Binary, Candidate, derive, recall
@@ -42,6 +45,13 @@ class Trial:
         return self.record.seconds or math.inf
 
 
+def _hash_of(decisions: Decisions) -> str:
+    with suppress(TypeError):
+        if isinstance(decisions, dict):
+            return text_hash(json.dumps(decisions, sort_keys=True))
+    raise ArgumentError(f"`derive` takes a list of dicts of JSON values, but one is {decisions!r}")
+
+
 class Exploration:
     """A search reads `leaders`, `trials`, `batch` and `random`, and makes candidates here."""
 
@@ -70,7 +80,7 @@ class Exploration:
 
     def derive(self, decisions: Iterable[Decisions]) -> list[Candidate]:
         """The points with these decisions that have never been measured."""
-        distinct = {text_hash(json.dumps(each, sort_keys=True)): each for each in decisions}
+        distinct = {_hash_of(each): each for each in decisions}
         wanted = {key: each for key, each in distinct.items() if key not in self._spent}
         made = self._made([(each, partial(derive, self.kernel, each)) for each in wanted.values()])
         if len(self._spent) > MAX_SPENT:
@@ -86,7 +96,19 @@ class Exploration:
     def ranked(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Those that are still new, in the order of the cost model's hopes."""
         new = self.unseen(candidates)
-        return [new[i] for i in np.argsort(np.negative(self._model.scores(new)), kind="stable")]
+        return [new[i] for i in np.argsort(np.negative(self._scores(new)), kind="stable")]
+
+    def _scores(self, candidates: Sequence[Candidate]) -> list[float]:
+        """A user's model may give anything, and a NaN would reach the records."""
+        given = self._model.scores(candidates) if candidates else []
+        with suppress(TypeError, ValueError):
+            scores = [float(score) for score in given]
+            if len(scores) == len(candidates) and all(map(math.isfinite, scores)):
+                return scores
+        raise ArgumentError(
+            f"the cost model must give a finite score for each of {len(candidates)} candidates,"
+            f" not {reprlib.repr(given)}"
+        )
 
     def hints(self) -> list[Decisions]:
         """The best decisions for the most similar kernels, of this run and earlier ones."""
@@ -122,7 +144,7 @@ class Exploration:
         known = [trial for trial in self._recent if trial.record.seconds]
         if len(known) < 2 * RECALLED:
             return [None] * len(candidates)
-        scores = self._model.scores([*candidates, *(trial.candidate for trial in known)])
+        scores = self._scores([*candidates, *(trial.candidate for trial in known)])
         times = sorted((trial.seconds for trial in known), reverse=True)
         wanted, yardsticks = scores[: len(candidates)], sorted(scores[len(candidates) :])
         return list(map(float, np.interp(wanted, yardsticks, times)))

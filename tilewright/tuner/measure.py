@@ -17,7 +17,7 @@ from tilewright.tuner.builders import OutOfTime
 from tilewright.tuner.candidates import Binary, compile_schedule
 from tilewright.tuner.nest import handles, loops_of
 from tilewright.tuner.prepare import split_reduction
-from tilewright.tuner.samples import sample_inputs
+from tilewright.tuner.samples import sample_inputs, sample_scalar
 from tilewright.tuner.space import generate
 from tilewright.tuner.stages import stages_of
 from tilewright.tuner.task import Kernel, packed
@@ -59,7 +59,7 @@ class Bench:
                 }
                 if attempt or not any(map(_has_nan, outputs.values())):  # NaN would hide errors
                     break
-            elif not (isinstance(reply, Failed) and reply.cause == "error"):
+            elif not (isinstance(reply, Failed) and reply.cause in ("error", "crash")):
                 break
         if not isinstance(reply, Outputs):
             return reply if isinstance(reply, Failed) else Failed("error", "it writes nothing")
@@ -85,7 +85,7 @@ class Bench:
         uploads = {place: self._laid_out(place, binary) for place in self._uploads}
         for place, param in enumerate(self.kernel.func.params):
             if isinstance(param, Var):
-                arguments.append(context.typical(param))
+                arguments.append(sample_scalar(self.kernel, param))
             elif binary.signature.parameters[place].written:
                 expected = self._expected[place].stored if self._expected else None
                 arguments.append(Output(uploads[place].stored, expected, place in self._updated))

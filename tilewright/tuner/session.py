@@ -4,12 +4,13 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tilewright.errors import ArgumentError
 from tilewright.rpc import Pool
 from tilewright.rpc.messages import Failed
 from tilewright.tuner.builders import Builders, OutOfTime
@@ -20,7 +21,7 @@ from tilewright.tuner.exploration import Exploration, Trial
 from tilewright.tuner.measure import Bench, compile_reference
 from tilewright.tuner.records import Decisions, Record, Run, TaskSummary
 from tilewright.tuner.rounds import Timekeeper
-from tilewright.tuner.search import Search, guided_search
+from tilewright.tuner.search import Batches, Search, guided_search
 from tilewright.tuner.standing import Arm, Standing
 from tilewright.tuner.task import Kernel, Task
 
@@ -36,6 +37,21 @@ class Method:
     cost_model: CostModel | None = None
     trials: int | None = None  # at most
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.trials is not None and not (isinstance(self.trials, int) and self.trials > 0):
+            raise ArgumentError(f"trials must be a positive whole number, not {self.trials!r}")
+        if not isinstance(self.seed, int):
+            raise ArgumentError(f"seed must be a whole number, not {self.seed!r}")
+        if self.search is not None and not callable(self.search):
+            raise ArgumentError("search must be a function that yields lists of candidates")
+        methods = (getattr(self.cost_model, name, None) for name in ("learn", "scores"))
+        if self.cost_model is not None and (
+            isinstance(self.cost_model, type) or not all(map(callable, methods))
+        ):
+            raise ArgumentError(
+                "cost_model must be an object with the methods `learn` and `scores`"
+            )
 
 
 class Session:
@@ -56,7 +72,8 @@ class Session:
         self._timing: deque[tuple[Standing, Arm, Future[list[Trial]]]] = deque()
         self._threads = ThreadPoolExecutor(2, "tilewright-round")
         self._stopped: list[str] = []
-        model, rng = method.cost_model or TreeRanker(), random.Random(method.seed)
+        model = TreeRanker() if method.cost_model is None else method.cost_model
+        rng = random.Random(method.seed)
         self.standings = [Standing(task) for task in tasks]
         for standing in self.standings:
             for kernel in sorted(standing.task.kernels, key=lambda kernel: kernel.estimate):
@@ -138,7 +155,7 @@ class Session:
             return
         self._launch(standing, arm, arm.space.founders())
         self._settle(leaving=0)  # a search starts from these
-        arm.batches = iter(self._search(arm.space))
+        arm.batches = _batches(self._search, arm.space)
 
     def _next_round(self, standing: Standing, arm: Arm) -> None:
         assert arm.batches
@@ -192,6 +209,27 @@ class Session:
 
     def _record(self, kernel: Kernel, decisions: Decisions, **fields: Any) -> Record:
         return new_record(self._run, kernel, decisions=decisions, **fields)
+
+
+def _batches(search: Search, space: Exploration) -> Batches:
+    """A user's search may give anything."""
+
+    def iterated(given: Any) -> Iterable[Any]:
+        if not isinstance(given, Iterable):
+            raise refusal(given)
+        return given
+
+    def refusal(given: object) -> ArgumentError:
+        kind = type(given).__name__
+        return ArgumentError(
+            f"a search must yield lists of its space's candidates, but gave a {kind}"
+        )
+
+    for batch in map(list, map(iterated, iterated(search(space)))):
+        for each in batch:
+            if not (isinstance(each, Candidate) and each.digest == space.kernel.digest):
+                raise refusal(each)
+        yield batch
 
 
 def new_record(run: Run, kernel: Kernel, **fields: Any) -> Record:

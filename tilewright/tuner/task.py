@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from tilewright import tir
+from tilewright.errors import ArgumentError
 from tilewright.runtime.arrays import Array
 from tilewright.schedule import Schedule, Trace
 from tilewright.tir import Expr, dtypes
@@ -95,7 +96,10 @@ class Kernel:
     def _pickled(self) -> bytes:
         import cloudpickle
 
-        return bytes(cloudpickle.dumps((self.variant, self.func, self.context, {}, self.rules)))
+        try:
+            return bytes(cloudpickle.dumps((self.variant, self.func, self.context, {}, self.rules)))
+        except (pickle.PicklingError, TypeError) as error:
+            raise ArgumentError(f"the space cannot be sent to the builders: {error}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A builder needs no weights, and keeps each kernel, so that analyses are remembered."""
