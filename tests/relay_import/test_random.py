@@ -68,3 +68,13 @@ def test_dropout_told_at_run_time(training):
     y, kept = draw(net, *net.Dropout(net.input(ZEROS + 3), 0.25, net.input(training), outputs=2))
     assert kept.mean() == pytest.approx(0.75 if training else 1, abs=0.01)
     np.testing.assert_array_equal(y, kept * (4 if training else 3))
+
+
+def test_tuning_can_compare_the_builds_of_a_random_model(tmp_path):
+    net = Net()
+    model = net.model(net.MatMul(net.RandomNormalLike(net.input((16, 16))), net.random(16, 16)))
+    options = {"database": tmp_path / "records.db", "threads": 1}
+    assert not tw.tune(model, budget=600, trials=6, progress=False, **options).problems
+    compiled = tw.compile(model, **options)
+    first, second = (compiled.run(net.feeds).popitem()[1] for _ in range(2))
+    assert not np.array_equal(first, second)

@@ -15,6 +15,7 @@ from tilewright.driver.examples import example_workload
 from tilewright.driver.finals import Finals
 from tilewright.driver.workload import Shapes, Source, Workload, load_workload
 from tilewright.errors import ArgumentError
+from tilewright.ops import random
 from tilewright.rpc import Pool, open_pool
 from tilewright.runtime.threads import thread_count
 from tilewright.schedule import Schedule
@@ -131,10 +132,11 @@ def tune(
             task = function_task(model, there, threads, typical)
             task.kernels[0].rules, run.name = rules, task.name
             return tuning.of_function(task)
-        if inputs is None:
-            workload = load_workload(model, shapes, there, threads, typical, state)
-        else:
-            workload = example_workload(model, shapes, there, threads, inputs, state)
+        with random.repeatable():  # or no build would give the untuned one's outputs
+            if inputs is None:
+                workload = load_workload(model, shapes, there, threads, typical, state)
+            else:
+                workload = example_workload(model, shapes, there, threads, inputs, state)
         for kernel in (kernel for task in workload.tasks for kernel in task.kernels):
             kernel.rules = rules
         run.name = _name_of(model)
