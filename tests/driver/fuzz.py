@@ -191,8 +191,18 @@ def check(seed, target=None):
         expected = run_reference(case.model, feeds)
     except Unfit:
         return case.model
-    case.compare(compiled.run(feeds), expected)
+    try:
+        case.compare(compiled.run(feeds), expected)
+    except tw.Error as error:
+        if not may_refuse(case.model, feeds, error):
+            raise
     return case.model
+
+
+def may_refuse(model, feeds, error):
+    """A symbolic extent of 1 does not stretch. ONNX Runtime joins empty tensors of any shapes."""
+    joins = any(node.op_type == "Concat" for node in model.graph.node)
+    return "cannot broadcast" in str(error) or (joins and not all(x.size for x in feeds.values()))
 
 
 def main():
