@@ -1,4 +1,5 @@
 import base64
+import json
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -40,6 +41,7 @@ def database(tmp_path):
     records = [
         record_of(kernel, 4e-3, run=run),
         record_of(kernel, None, run=run, cause="crash", message=NAME),
+        record_of(kernel, None, run=run, cause="build", message="refused", point=""),
         record_of(kernel, 2e-3, 1, run=run, predicted=3e-3, decisions={NAME: NAME}),
     ]
     with Database(tmp_path / "tuning.db", create=True) as database:
@@ -56,6 +58,22 @@ def test_the_page_is_whole_in_itself_and_names_stay_text(database, tmp_path):
     assert [x.partition(",")[0] for x in page.addresses] == ["data:image/svg+xml;base64"] * 4
     bars = ElementTree.fromstring(base64.b64decode(page.addresses[1].partition(",")[2]))
     assert NAME in bars.itertext()
+
+
+def test_a_run_that_measured_nothing_blames_no_schedule(tmp_path):
+    run = run_of(kernel := task_of(product()).default)
+    run.tasks = [TaskSummary("unreached", 1, {kernel.digest: "direct"}, 0, 0)]
+    with Database(tmp_path / "tuning.db", create=True) as database:
+        database.add([run])
+    tw.tuner.write_report(tmp_path / "report.html", database.path)
+    assert "Nothing was measured" in Page(tmp_path / "report.html").text
+
+
+def test_a_date_that_cannot_be_shown_is_not_imported(database, tmp_path):
+    tw.tuner.export_records(path := tmp_path / "records.jsonl", database)
+    path.write_text(json.dumps(json.loads(path.read_text().splitlines()[0]) | {"at": 1e300}))
+    with pytest.raises(ArgumentError, match="line 1"):
+        tw.tuner.import_records(path, tmp_path / "other.db")
 
 
 def test_there_must_be_a_run_to_report(database, tmp_path):

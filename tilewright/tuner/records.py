@@ -11,12 +11,13 @@ TraceJSON: TypeAlias = list[Any]
 Decisions: TypeAlias = dict[str, Any]  # by name, the choices that differ from the likeliest
 
 _Seconds = Annotated[float, Meta(gt=0, lt=1e9)]
+_Moment = Annotated[float, Meta(ge=0, lt=1e11)]  # since 1970, and within what a date can show
 _Count = Annotated[int, Meta(ge=1, lt=2**62)]
 
 
 class _Row(Struct, kw_only=True, eq=False, tag=str.lower, forbid_unknown_fields=True):
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # so that merging finds repeats
-    at: float = field(default_factory=time.time)
+    at: _Moment = field(default_factory=time.time)
     device: str
     threads: _Count
 
@@ -36,7 +37,7 @@ class Record(_Row, kw_only=True):
     seconds: _Seconds | None = None
     cause: str | None = None  # of a failure
     message: str | None = None
-    won: float | None = None  # when it last beat the other finalists
+    won: _Moment | None = None  # when it last beat the other finalists
 
 
 class TaskSummary(Struct, eq=False, forbid_unknown_fields=True):

@@ -74,6 +74,8 @@ def _kernels(axes: Axes, history: History) -> str:
     axes.set_yticks(rows, [_label(task.summary.name) for task, _, _ in shown])
     axes.set(xlabel="ms, all calls", ylim=(max(len(shown), 4) - 0.5, -0.5))
     axes.legend(loc="lower right")
+    if len(shown) == len(history.tasks):
+        return "The costliest first."
     return f"The costliest {len(shown)} of {len(history.tasks)}. The table has them all."
 
 
@@ -102,7 +104,10 @@ def _roofline(axes: Axes, history: History) -> str:
     axes.scatter(intensity, flops / seconds / 1e9, area, AFTER, alpha=0.6, linewidths=0)
     _logarithmic(axes, "operations for each byte", "GFLOP/s")
     axes.legend(loc="lower right")
-    return f"A dot is a kernel, and its area follows its time. {roofs}"
+    return (
+        f"A dot is a kernel, and its area follows its time. {roofs} A kernel passes them if its"
+        " variant saves operations, or its data fit a nearer cache than the largest kernel's."
+    )
 
 
 def _predictions(axes: Axes, history: History) -> str:

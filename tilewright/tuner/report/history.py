@@ -69,7 +69,7 @@ class History:
         return sorted(found, key=lambda entry: -entry[1])
 
     def note(self, task: TaskHistory, record: Record, when: float) -> None:
-        task.trials += 1
+        task.trials += bool(record.point)  # as `tune` counts them: not what its space refused
         if record.seconds is None:
             self.failures[key := (task.summary.name, record.cause or "unknown")] += 1
             self.examples.setdefault(key, record.message or "")
