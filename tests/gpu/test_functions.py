@@ -298,3 +298,18 @@ def test_no_name_in_a_kernel_clashes_with_the_languages_own(target):
     )
     tw.build(from_source(text), target)(sums := np.zeros(2, "int32"), np.ones(1, "int32"))
     assert list(sums) == [40, 40]
+
+
+def test_an_unrolled_copy_that_never_runs_may_be_out_of_range(target):
+    @T.prim_func
+    def prefixes(A: T.Buffer((3, 3), "int32")):
+        for j in range(3):
+            row = T.alloc_buffer((3,), "int32")
+            for i in T.unroll(4):
+                if i <= j:
+                    row[i] = A[j, i]
+            for k in range(j + 1):
+                A[j, k] = row[j - k]
+
+    tw.build(prefixes, target)(a := np.arange(9, dtype="int32").reshape(3, 3))
+    np.testing.assert_array_equal(a, [[0, 1, 2], [4, 3, 5], [8, 7, 6]])

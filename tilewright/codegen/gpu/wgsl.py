@@ -33,7 +33,7 @@ from tilewright.tir import (
     dtypes,
 )
 from tilewright.tir.dependence import buffers_used
-from tilewright.tir.expr import ONE
+from tilewright.tir.expr import ONE, TRUE, ZERO
 from tilewright.tir.intrinsics import flat_index, maximum, product
 from tilewright.tir.kernels import cells_of
 from tilewright.tir.linear import linear
@@ -158,7 +158,12 @@ class _KernelWriter(ExprWriter):
 
     def _position(self, cell: Load) -> Expr:
         position = flat_index(cell.indices, cell.buffer.shape)
-        return linear(position).expr() if self.magnitude(position) is not None else position
+        if self.magnitude(position) is None:
+            return position
+        position = linear(position).expr()
+        # Unrolling may leave a copy that never runs, whose constant index WGSL would still refuse.
+        outside = (position < 0) | (position >= product(cell.buffer.shape))
+        return ZERO if outside is TRUE else position
 
     def _quad(self, cell: Load) -> tuple[str, str]:
         """The vector that holds a cell, and the cell's place in it."""
