@@ -132,18 +132,25 @@ def test_a_server_with_a_wrong_token_says_so_and_ends(lab):
         assert server.log.startswith(f"error: cannot connect to {lab.address}: the token is wrong")
 
 
-def test_a_listener_that_lacks_the_token_is_not_believed():
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (lambda hello: protocol.Welcome(hello.proof, 1), "does not hold the token"),
+        (lambda _: protocol.Goodbye("token", "one\x1b\nline"), "one  line"),
+    ],
+)
+def test_a_listener_that_lacks_the_token_is_not_believed(answer, message):
     def pretend():
         with listener.accept()[0] as connection:
             (peer := Peer(connection)).head()
             peer.send(b"HTTP/1.1 101 x\r\nUpgrade: tilewright/1\r\n\r\n")
             peer.send(frame(protocol.Challenge(bytes(32))))
-            peer.send(frame(protocol.Welcome(peer.receive().proof, 1)))
+            peer.send(frame(answer(peer.receive())))
             peer.file.close()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=pretend).start()
-        with pytest.raises(LinkError, match="does not hold the token"):
+        with pytest.raises(LinkError, match=message):
             tw.rpc.connect_tracker(*listener.getsockname(), token=TOKEN)
 
 

@@ -12,6 +12,7 @@ from tilewright.rpc.credentials import VARIABLE, Token
 from tilewright.rpc.messages import Message
 from tilewright.rpc.protocol import Challenge, Goodbye, Hello, LinkError, Welcome, unexpected
 from tilewright.rpc.socket_link import SocketLink
+from tilewright.rpc.tables import printable
 
 HANDSHAKE_SECONDS = 20
 _Expected = TypeVar("_Expected", bound=Message)
@@ -46,5 +47,5 @@ async def _expect(link: SocketLink, kind: type[_Expected]) -> _Expected:
     if isinstance(message, kind):
         return message
     if kind is Welcome and isinstance(message, Goodbye):
-        raise LinkError(message.cause, message.message)
+        raise LinkError(message.cause, printable(message.message))  # anyone may have sent it
     raise unexpected(message)
