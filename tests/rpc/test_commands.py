@@ -106,6 +106,11 @@ def test_a_port_that_is_taken_is_an_error(lab):
         assert second.log.startswith(f"error: cannot listen on {lab.address}: Address already")
 
 
+def test_a_limit_of_memory_without_its_unit_is_refused():
+    with farms.Daemon("serve", "--listen", "localhost:0", "--max-memory", 512) as server:
+        assert server.after("error: ").startswith("--max-memory is 512 bytes")
+
+
 def test_sizes():
     assert list(map(parse_size, ["4096", "512M", "1.5g", "2 GiB"])) == [4096, 2**29, 3 << 29, 2**31]
     for text in ["", "-1", "much", "2X"]:

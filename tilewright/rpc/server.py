@@ -13,7 +13,7 @@ from typing import Protocol
 
 import psutil
 
-from tilewright.errors import RPCError
+from tilewright.errors import ArgumentError, RPCError
 from tilewright.rpc.jobs import KEPT_BYTES
 from tilewright.rpc.link import Dial, Link
 from tilewright.rpc.messages import Description
@@ -41,6 +41,7 @@ from tilewright.rpc.supervisor import Outcome, Supervisor
 from tilewright.rpc.uploads import UploadCache, upload_folder
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 3.0  # seconds between attempts to join
+MIN_MEMORY = 64 << 20  # with less a worker starts, but fails good jobs
 log = logging.getLogger(__name__)
 
 
@@ -52,6 +53,12 @@ class Limits:
     memory: int = field(default_factory=lambda: psutil.virtual_memory().total * 3 // 4)
     upload: int = 16 << 30  # the bytes that one job needs
     cache: int = KEPT_BYTES  # the bytes that are kept for later jobs
+
+    def __post_init__(self) -> None:
+        if self.memory < MIN_MEMORY:
+            raise ArgumentError(
+                f"--max-memory is {self.memory} bytes, and must be {MIN_MEMORY >> 20}M or more"
+            )
 
 
 class Worker(Protocol):
