@@ -190,10 +190,10 @@ def pad(
         return apply(movement.pad, x, fill, pads=every)
     for axis, (before, after) in borders.items():
         if any(simplify(width >= 0) is not TRUE for width in (before, after)):  # cells go first
-            kept = x.shape[axis] + minimum(before, 0) + minimum(after, 0)
+            kept = x.shape[axis] - named(-minimum(before, 0) - minimum(after, 0), "removed")
             expect(kept >= 0, "negative padding removes more than {} cells", x.shape[axis])
             start, before, after = (named(maximum(n, 0), "pad") for n in (-before, before, after))
-            x = apply(patterns.span, x, axis=axis, start=start, count=named(kept, "kept"))
+            x = apply(patterns.span, x, axis=axis, start=start, count=kept)
         if (before, after) != (ZERO, ZERO):
             x = apply(movement.extend, x, axis=axis, before=before, after=after, mode=mode)
     return x
