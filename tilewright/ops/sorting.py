@@ -66,7 +66,8 @@ def ordinal(x: Expr, descending: bool) -> Expr:
 
 
 def _digit(key: Expr, shift: Script) -> Expr:
-    return (key >> shift.astype(key.dtype)).astype("uint8").astype("int64")
+    shifted: Expr = key >> shift.astype(key.dtype)
+    return shifted.astype("uint8").astype("int64")
 
 
 @T.macro
