@@ -36,7 +36,8 @@ _TANH = (
 )
 
 _EXPM1 = [1 / math.factorial(n) for n in range(1, 9)]
-_WIDE_EXPM1 = [1 / math.factorial(n) for n in range(1, 18)]
+_WIDE_EXPM1 = [1 / math.factorial(n) for n in range(1, 14)]
+_WIDE_ROUNDER = 1.5 * 2**52
 _ARCTANGENT = [(-1) ** n / (2 * n + 1) for n in range(9)]
 _ATANH = [2 / n for n in range(1, 15, 2)]
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(5)]
@@ -138,9 +139,13 @@ def _arctangent(x: Expr) -> Expr:
 
 
 def _wide_tanh(x: Expr) -> Expr:
-    """Of float64, where the library's `exp` is several times faster than its `tanh`."""
+    """Of float64, from e^2x - 1 = 2^n (e^r - 1) + (2^n - 1)."""
     twice = minimum(maths("abs", x) * 2, 40.0)
-    growth = select(twice < 0.7, twice * polynomial(twice, _WIDE_EXPM1), maths("exp", twice) - 1)
+    shifted = twice * (1 / math.log(2)) + _WIDE_ROUNDER
+    n = shifted - _WIDE_ROUNDER
+    r = n * -math.log(2) + twice  # its error grows with n, but matters less and less
+    scale = reinterpret((reinterpret(shifted, _as(x, "int64")) + 1023) << 52, x.dtype)
+    growth = scale * (r * polynomial(r, _WIDE_EXPM1)) + (scale - 1)
     return maths("copysign", growth / (growth + 2), x)
 
 
