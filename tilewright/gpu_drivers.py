@@ -18,7 +18,7 @@ def _imported(module: str, extra: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise DeviceError(
-            f"the target {extra} needs {module}: pip install 'tilewright[{extra}]'"
+            f"the target {extra} needs {module}: install Tilewright's extra `{extra}`"
         ) from error
 
 

@@ -250,8 +250,8 @@ attempt("vulkan"), attempt("cuda")
     )
     assert "no Vulkan device was found" in done.stdout, done.stderr
     assert "driver was not found" in done.stdout or "no CUDA device" in done.stdout
-    assert "pip install 'tilewright[vulkan]'" in done.stdout
-    assert "pip install 'tilewright[cuda]'" in done.stdout
+    assert "extra `vulkan`" in done.stdout
+    assert "extra `cuda`" in done.stdout
 
 
 def test_barriers_leave_the_conditions_that_only_some_threads_meet(target):
