@@ -98,7 +98,7 @@ def test_winners_that_lose_when_they_are_timed_afresh_are_not_used(tune, monkeyp
 def test_kernels_that_were_never_measured_are_not_tuned(tune):
     model, _ = dense()
     result = tune(model, budget=1e-3)
-    assert result.problems == ("time ran out before 1 of 1 kernels were measured",)
+    assert result.problems == ("the run ended before 1 of 1 kernels were measured",)
     assert tuned_flags(tw.compile(model, database=tune.database)) == {False}
 
 

@@ -91,7 +91,7 @@ class Session:
         lines = [line for each in self.standings for line in each.problems()] + self._stopped
         if unreached := sum(not each.trials and not each.failures for each in self.standings):
             total = len(self.standings)
-            lines.append(f"time ran out before {unreached} of {total} kernels were measured")
+            lines.append(f"the run ended before {unreached} of {total} kernels were measured")
         return lines
 
     def crown_leaders(self) -> None:
