@@ -139,10 +139,15 @@ FAMILIES = {
     "Concat": lambda n: node("Concat", floats(n, n), floats(n, n // 2 + 1), axis=1),
     "Split": lambda n: node("Split", floats(n, n), axis=1, num_outputs=4, outputs=4),
     "Slice, step 2": lambda n: node("Slice", floats(n, n), [1], [n], [1], [2]),
+    "Slice, bounds fed": lambda n: node(
+        "Slice", floats(n, n), Fed(np.array([1, 1])), Fed(np.array([n, n]))
+    ),
     "Pad, constant": lambda n: node("Pad", image(n), [0, 0, 1, 1] * 2),
+    "Pad, widths fed": lambda n: node("Pad", image(n), Fed(np.array([0, 0, 1, 1] * 2))),
     "Pad, reflect": lambda n: node("Pad", image(n), [0, 0, 2, 2] * 2, mode="reflect"),
     "Tile": lambda n: node("Tile", floats(n // 4, n // 4), [4, 4]),
     "Expand": lambda n: node("Expand", floats(n, 1), [n, n]),
+    "Expand, shape fed": lambda n: node("Expand", floats(n, 1), Fed(np.array([n, n]))),
     "DepthToSpace": lambda n: node("DepthToSpace", image(n), blocksize=2),
     "Trilu": lambda n: node("Trilu", floats(n, n)),
     "OneHot": lambda n: node("OneHot", integers(n, n), np.int64(n), np.array([0, 1], "float32")),
@@ -163,6 +168,9 @@ FAMILIES = {
     "NonZero": lambda n: node("NonZero", flags(n, n)),
     "Compress": lambda n: node("Compress", floats(n * n), flags(n * n), axis=0),
     "Unique": lambda n: node("Unique", integers(n, n * n // 16)),
+    "NonMaxSuppression, one class": lambda n: node(
+        "NonMaxSuppression", boxes(n), floats(1, 1, n, low=0), [n], np.float32([0.5])
+    ),
     "NonMaxSuppression": lambda n: node(
         "NonMaxSuppression", boxes(n), floats(1, 4, n, low=0), [n], np.float32([0.5])
     ),
@@ -186,6 +194,9 @@ FAMILIES = {
     "GlobalAveragePool": lambda n: node("GlobalAveragePool", image(n)),
     "Resize, nearest": lambda n: resize(n, "nearest"),
     "Resize, linear": lambda n: resize(n, "linear"),
+    "Resize, linear, shrinking": lambda n: node(
+        "Resize", floats(1, 3, n, 2 * n), None, None, [1, 3, n // 5, n // 5], mode="linear"
+    ),
     "Resize, cubic": lambda n: resize(n, "cubic"),
     "GridSample": lambda n: node("GridSample", image(n), floats(1, n // 16, n // 16, 2)),
     "RoiAlign": lambda n: node(

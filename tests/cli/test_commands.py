@@ -145,7 +145,7 @@ def test_printed_traces_replay_to_the_code_that_runs(command, network, tuned):
         ("run m.onnx --inputs pickled.npz", ["pickle"]),
         ("run in.npz --inputs in.npz", ["not a module"]),
         ("bench m.onnx", ["--shape"]),
-        ("show m.twm --stage asm", ["ONNX file"]),
+        ("show absent.twm", ["absent.twm"]),
     ],
 )
 def test_bad_input(command, folder, line, words):
@@ -159,6 +159,11 @@ def test_bad_input(command, folder, line, words):
     message = command(line)
     assert message.startswith("error: ")
     assert [word for word in words if word not in message] == []
+
+
+def test_a_module_shows_no_assembly(command):
+    command("compile m.onnx -o m.twm")
+    assert "ONNX file" in command("show m.twm --stage asm")
 
 
 def test_records_are_moved_counted_and_reported(command, folder):

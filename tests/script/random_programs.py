@@ -13,7 +13,7 @@ from tilewright.tir.stmt import NOTHING, seq
 
 NAMES = ["i", "i", "i_1", "A", "A_handle", "a.b/0", "", "0", "for", "None", "T", "I", "range"]
 NAMES += ["float", "min", "__class__", "é", "ﬁ", 'say "hi"\n', "\\", "\U0001f600", "\x00"]
-DTYPES = [name for name in dtypes.SCALARS if name != "handle"]
+DTYPES = [name for name in dtypes.SCALARS if name != "handle" and name not in dtypes.STORAGE]
 FLOATS = [0.0, -0.0, 1.0, -1.5, 0.1, 1e-40, 3e38, 1e300, math.nan, math.inf, -math.inf]
 INTEGERS = [0, 1, -1, 2, 7, -128, 2**31, 2**63 - 1, -(2**63)]
 ARITHMETIC = ["+", "-", "*", "//", "%", "truncdiv", "truncmod", "min", "max"]
@@ -188,6 +188,8 @@ class Generator:
                 return tir.Ramp(sub(scalar), sub(scalar), lanes)
             case 5 | 6:
                 return self.call(dtype, other, sub)
+            case 7 if held := [x for x in dtypes.STORAGE if dtypes.computed_as(x) == scalar]:
+                return tir.Cast(tir.Cast(sub(), dtypes.with_lanes(self.pick(held), lanes)), dtype)
         if scalar == "bool":
             op = self.pick(["and", "or", "==", "!=", "<", "<="])
             operands = dtype if op in ("and", "or") else self.pick([dtype, other, other])

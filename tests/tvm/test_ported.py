@@ -40,7 +40,8 @@ def test_the_scripts_use_every_primitive():
         if ".primitives." in getattr(member, "__module__", "")
     }
     unused = primitives - set(re.findall(r"sch\.(\w+)\(", SOURCE))
-    assert unused == {"get_block", "enter_postproc", "infer_blocks"}  # the last is ours alone
+    ours_alone = {"as_matmul", "infer_blocks", "widen"}
+    assert unused == {"get_block", "enter_postproc", *ours_alone}
 
 
 def test_tvm_spellings():

@@ -92,7 +92,7 @@ def keywords_of(converter: Converter) -> tuple[frozenset[str], bool]:
 
 def reads_attribute(converter: Converter, name: str) -> bool:
     named, takes_any = keywords_of(converter)
-    return name not in ("outputs", "used", "opset") and (takes_any or name in named)
+    return name not in ("outputs", "used", "opset") if name in named else takes_any
 
 
 def supported_operators() -> dict[str, Converter]:

@@ -13,6 +13,7 @@ PATIENCE = 60  # trials without a gain, or as many as the last gain took if that
 GAIN = 0.99
 PARENTS = 6
 CHILDREN_PER_PICK = 3
+YOUTH = 16  # trials
 NOVELTY = 0.6  # the share of the ranking that a decision climbs by being new
 MAX_WAITING = 48  # children that were not picked, and may be later
 MUTATIONS = (1, 1, 1, 2, 2, 3)  # how many decisions a child changes
@@ -52,14 +53,14 @@ def evolve(space: Exploration, patience: float | None = None) -> Batches:
     best, gained_at, barren = math.inf, 0, 0
     while barren < MAX_BARREN and space.trials - gained_at < max(patience or PATIENCE, gained_at):
         parents = [trial.candidate for trial in space.leaders[:PARENTS]]
-        count = space.batch * CHILDREN_PER_PICK
         if parents:
             parents += waiting[:1]  # so that the model can lead further than one step
-            children = (_child(parents, space) for _ in range(count))
+            children = (_child(parents, space) for _ in range(space.batch * CHILDREN_PER_PICK))
             born = [candidate.decisions for candidate in waiting]
             waiting += space.derive(child for child in children if child not in born)
-        if len(waiting) < space.batch:
-            waiting += space.sample(count)
+        # Strangers change many choices at once, which teaches the model most while it knows little.
+        young = space.trials < YOUTH or len(waiting) < space.batch
+        waiting += space.sample(space.batch * (CHILDREN_PER_PICK if young else 1) // 2)
         waiting = space.ranked(waiting)
         yield (batch := _picked(waiting, space.batch, tried))
         waiting = [candidate for candidate in waiting if candidate not in batch][:MAX_WAITING]
@@ -69,13 +70,13 @@ def evolve(space: Exploration, patience: float | None = None) -> Batches:
 
 
 def _picked(ranked: Sequence[Candidate], count: int, tried: Counter[str]) -> list[Candidate]:
-    """A model knows nothing of a decision that was never measured, so a rare one earns a bonus."""
-    parts = {each: list(map(repr, each.decisions.items())) for each in ranked}
+    """A model knows nothing of a choice or an option that was never tried: each earns a bonus."""
+    parts = {x: [*x.decisions, *map(repr, x.decisions.items())] for x in ranked}
     hopes = {each: -place / len(ranked) for place, each in enumerate(ranked)}
 
     def worth(candidate: Candidate) -> float:
-        rarest = min((tried[part] for part in parts[candidate]), default=math.inf)
-        return hopes[candidate] + NOVELTY / (1 + rarest)
+        novelty = sum(1 / (1 + tried[part]) ** 2 for part in parts[candidate])
+        return hopes[candidate] + NOVELTY * math.sqrt(novelty)
 
     batch: list[Candidate] = []
     while hopes and len(batch) < count:

@@ -25,7 +25,7 @@ from tilewright.tuner.search import Batches, Search, guided_search
 from tilewright.tuner.standing import Arm, Standing
 from tilewright.tuner.task import Kernel, Task
 
-BATCH = 6
+BATCH = 4
 STARTING_SHARE = 0.3  # of the time; past it, starting on kernels takes turns with searching
 
 
