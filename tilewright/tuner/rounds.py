@@ -14,6 +14,7 @@ from tilewright.tuner.database import Database
 from tilewright.tuner.exploration import Trial
 from tilewright.tuner.measure import Bench
 
+MAX_DRIFT = 1.08
 MIN_TURNS, MAX_TURNS = 3, 15
 
 
@@ -21,6 +22,7 @@ MIN_TURNS, MAX_TURNS = 3, 15
 class Timekeeper:
     bench: Bench
     database: Database
+    _pace: float = 1  # the leader's latest time, over its recorded one
 
     def round(
         self, trials: Sequence[Trial], leader: Trial | None, width: int, deadline: float
@@ -50,24 +52,33 @@ class Timekeeper:
     def _compare(self, trials: Sequence[Trial], leader: Trial, deadline: float) -> None:
         """Put new times on the scale of the leader's old one, since a machine's pace drifts.
 
-        The best of many times is partly luck, so a challenger must beat the leader twice.
+        If the pace has just changed, the times may be from either side of that, and are taken
+        again. The best of many times is partly luck, so a challenger must beat the leader twice.
         """
-        best = min(trials, key=lambda trial: trial.seconds)
-        now = self._time(leader, None, deadline)
-        if now and best.seconds < now:
-            again = self._time(best, None, deadline)
-            best.record.seconds = again and (best.seconds + again) / 2
-            now = min(now, self._time(leader, None, deadline) or now)
+
+        def pace() -> float:
+            return (self._time(leader, None, deadline) or math.nan) / leader.seconds
+
+        before, self._pace = self._pace, pace()
+        if not 1 / MAX_DRIFT < self._pace / before < MAX_DRIFT:
+            for trial in trials:
+                trial.record.seconds = self._time(trial, leader, deadline)
+            self._pace = pace()
+        if math.isnan(self._pace):  # the leader has failed
+            self._pace = 1
+            return
         for trial in trials:
-            if now and trial.record.seconds and leader.record.seconds:
-                trial.record.seconds *= leader.record.seconds / now
+            trial.record.seconds = trial.record.seconds and trial.seconds / self._pace
+        for trial in (trial for trial in trials if trial.seconds < leader.seconds):
+            again = self._time(trial, None, deadline)
+            trial.record.seconds = again and max(trial.seconds, again / pace())
 
     def _time(self, trial: Trial, leader: Trial | None, deadline: float) -> float | None:
         """The seconds of a call. A failure is noted in the record, even one that worked before."""
         if trial.binary is None or trial.record.cause:
             return None
         result = self.bench.measure(
-            trial.binary, leader.record.seconds if leader else None, deadline
+            trial.binary, leader.seconds * self._pace if leader else None, deadline
         )
         if isinstance(result, Failed):
             record = trial.record
