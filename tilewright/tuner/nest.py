@@ -40,7 +40,7 @@ class Nest:
 
 def own_loops(sch: Schedule, handles: Sequence[LoopRV], block: BlockRV, stage: Stage) -> list[Loop]:
     """Describe the loops in `handles` that run more than once."""
-    bindings = list(zip(stage.block.axes, sch.get(block).axes, strict=True))
+    bindings = list(zip(stage.block.axes, sch.block(block).node.axes, strict=True))
     loops = []
     for handle in handles:
         loop = sch.get(handle)

@@ -216,7 +216,7 @@ class _Placer:
         A product's tile reads many rows at once. An odd number of cache lines keeps them from
         all falling in one set of the cache.
         """
-        buffer = find_all(self.sch.get(self._block(stage)).body, Store)[0].buffer
+        buffer = find_all(self.sch.block(self._block(stage)).node.body, Store)[0].buffer
         lanes = stage.lanes
         if len(buffer.shape) < 2 or buffer in self.sch.func.buffers:
             return

@@ -12,7 +12,7 @@ from tilewright.tuner.records import Decisions
 PATIENCE = 60  # trials without a gain, or as many as the last gain took if that is more
 GAIN = 0.99
 PARENTS = 6
-CHILDREN_PER_PICK = 3
+CHILDREN_PER_PICK = 2
 YOUTH = 16  # trials
 NOVELTY = 0.6  # the share of the ranking that a decision climbs by being new
 MAX_WAITING = 48  # children that were not picked, and may be later
@@ -60,7 +60,7 @@ def evolve(space: Exploration, patience: float | None = None) -> Batches:
             waiting += space.derive(child for child in children if child not in born)
         # Strangers change many choices at once, which teaches the model most while it knows little.
         young = space.trials < YOUTH or len(waiting) < space.batch
-        waiting += space.sample(space.batch * (CHILDREN_PER_PICK if young else 1) // 2)
+        waiting += space.sample(space.batch * (3 if young else 1) // 2)
         waiting = space.ranked(waiting)
         yield (batch := _picked(waiting, space.batch, tried))
         waiting = [candidate for candidate in waiting if candidate not in batch][:MAX_WAITING]
