@@ -108,7 +108,7 @@ def plot(results, path):
 def main():
     cli = argparse.ArgumentParser(prog="python -m benchmarks.search", description=__doc__)
     cli.add_argument("kernels", nargs="*", default=list(kernels.SOURCES))
-    cli.add_argument("--trials", type=int, default=64)
+    cli.add_argument("--trials", type=int, default=48)
     cli.add_argument("--seeds", type=int, default=5)
     cli.add_argument("--threads", type=int, default=2)
     cli.add_argument("--plot", type=Path, help="an SVG file for the curves")

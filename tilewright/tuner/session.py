@@ -25,7 +25,7 @@ from tilewright.tuner.search import Batches, Search, guided_search
 from tilewright.tuner.standing import Arm, Standing
 from tilewright.tuner.task import Kernel, Task
 
-BATCH = 4
+BATCH, MAX_BATCH = 4, 10  # a short round learns sooner, and a long one keeps the builders busier
 STARTING_SHARE = 0.3  # of the time; past it, starting on kernels takes turns with searching
 
 
@@ -159,7 +159,8 @@ class Session:
 
     def _next_round(self, standing: Standing, arm: Arm) -> None:
         assert arm.batches
-        arm.space.batch = max(BATCH, self._builders.width, 2 * self._devices.width)
+        grown = min(BATCH + arm.space.trials // 16 * 2, MAX_BATCH)
+        arm.space.batch = max(grown, self._builders.width, 2 * self._devices.width)
         if (batch := next(arm.batches, None)) is None:
             arm.batches = None
         elif batch := arm.space.unseen(batch):
