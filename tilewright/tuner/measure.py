@@ -15,8 +15,8 @@ from tilewright.tir import Analyzer, Buffer, Var
 from tilewright.tir.dependence import self_contained
 from tilewright.tuner.builders import OutOfTime
 from tilewright.tuner.candidates import Binary, compile_schedule
-from tilewright.tuner.nest import handles, loops_of
-from tilewright.tuner.prepare import split_reduction
+from tilewright.tuner.rules.nest import handles, loops_of
+from tilewright.tuner.rules.prepare import split_reduction
 from tilewright.tuner.samples import sample_inputs, sample_scalar
 from tilewright.tuner.space import generate
 from tilewright.tuner.stages import stages_of

@@ -12,12 +12,12 @@ from tilewright.schedule import Schedule
 from tilewright.schedule.state import Decide
 from tilewright.tir import PrimFunc
 from tilewright.tir.stmt import SCHEDULED
-from tilewright.tuner.dots import prepare_dots, tensorize_dots
-from tilewright.tuner.inlining import find_blocks, inline_borders, inline_maps
-from tilewright.tuner.lines import share_out_lines
-from tilewright.tuner.placement import place_stages
-from tilewright.tuner.prepare import prepare_reductions
-from tilewright.tuner.procedures import share_out_procedures
+from tilewright.tuner.rules.dots import prepare_dots, tensorize_dots
+from tilewright.tuner.rules.inlining import find_blocks, inline_borders, inline_maps
+from tilewright.tuner.rules.lines import share_out_lines
+from tilewright.tuner.rules.placement import place_stages
+from tilewright.tuner.rules.prepare import prepare_reductions
+from tilewright.tuner.rules.procedures import share_out_procedures
 from tilewright.tuner.stages import Context
 
 

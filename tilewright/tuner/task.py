@@ -17,9 +17,9 @@ from tilewright.tir.dependence import touches
 from tilewright.tir.expr import ZERO
 from tilewright.tir.index_map import IndexMap
 from tilewright.tir.intrinsics import minimum, product
-from tilewright.tuner.estimate import kernel_cycles
-from tilewright.tuner.inlining import find_blocks
 from tilewright.tuner.records import TraceJSON
+from tilewright.tuner.rules.estimate import kernel_cycles
+from tilewright.tuner.rules.inlining import find_blocks
 from tilewright.tuner.space import Rule, generate
 from tilewright.tuner.stages import Context, Stage, stages_of
 

@@ -19,7 +19,7 @@ from tilewright.tuner.gpu.binding import (
     unbound_stages,
     unroll_short,
 )
-from tilewright.tuner.nest import choose, handles, loops_of
+from tilewright.tuner.rules.nest import choose, handles, loops_of
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 MAX_RECOMPUTED = 48  # operations that a cell's readers may repeat, to spare a launch and a trip

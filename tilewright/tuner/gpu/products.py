@@ -13,7 +13,7 @@ from tilewright.tir.threads import BLOCK, SHARED, THREAD, WARP
 from tilewright.tir.visit import subexpressions
 from tilewright.tuner.gpu.binding import gpu_of, loops_inside, unbound_stages
 from tilewright.tuner.gpu.tiles import Product, Tile
-from tilewright.tuner.nest import choose_each
+from tilewright.tuner.rules.nest import choose_each
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 MIN_SIDE = 8  # a narrower product is only a reduction

@@ -14,7 +14,7 @@ from tilewright.tuner.gpu.binding import (
     unbound_stages,
     unroll_short,
 )
-from tilewright.tuner.nest import choose, handles, loops_of
+from tilewright.tuner.rules.nest import choose, handles, loops_of
 from tilewright.tuner.stages import Context, Stage
 
 CELLS_PER_THREAD = 4

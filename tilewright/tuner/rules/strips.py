@@ -11,8 +11,17 @@ from collections.abc import Sequence
 from tilewright.schedule import Schedule
 from tilewright.tir import Var, dtypes
 from tilewright.tir.linear import linear
-from tilewright.tuner.estimate import USABLE_CACHE
-from tilewright.tuner.nest import Loop, Nest, choose, choose_each, cut, handles, present, unevenness
+from tilewright.tuner.rules.estimate import USABLE_CACHE
+from tilewright.tuner.rules.nest import (
+    Loop,
+    Nest,
+    choose,
+    choose_each,
+    cut,
+    handles,
+    present,
+    unevenness,
+)
 from tilewright.tuner.stages import Stage
 
 HEIGHTS = (4, 8, 16, 32, 64, 128)

@@ -4,7 +4,7 @@ from tilewright.errors import ScheduleError
 from tilewright.schedule import BlockRV, Schedule
 from tilewright.tir import Expr, Load
 from tilewright.tir.linear import linear
-from tilewright.tuner.nest import Loop
+from tilewright.tuner.rules.nest import Loop
 from tilewright.tuner.stages import Stage
 
 COPY_SCOPE = "panels"  # of a copy that is made only to be packed

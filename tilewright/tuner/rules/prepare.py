@@ -5,9 +5,9 @@ from contextlib import suppress
 from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule
 from tilewright.tir import Load, dtypes
-from tilewright.tuner.nest import PARALLEL_CYCLES, choose, loops_of
-from tilewright.tuner.packing import COPY_SCOPE, weight_index
-from tilewright.tuner.reductions import shared_operand
+from tilewright.tuner.rules.nest import PARALLEL_CYCLES, choose, loops_of
+from tilewright.tuner.rules.packing import COPY_SCOPE, weight_index
+from tilewright.tuner.rules.reductions import shared_operand
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 MIN_ROWS_TO_COPY = 4  # a copy of an operand pays only if this many rows read it

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tilewright.schedule import Schedule
 from tilewright.tir import Var
-from tilewright.tuner.nest import Loop, Nest, choose, cut, handles, unevenness
+from tilewright.tuner.rules.nest import Loop, Nest, choose, cut, handles, unevenness
 from tilewright.tuner.stages import Stage
 
 PIECE_VECTORS = 128  # of a long row, for one step of a parallel loop

@@ -8,12 +8,12 @@ from tilewright.lower.prefetch import CACHE_LINE, PREFETCH
 from tilewright.schedule import BlockRV, LoopRV, Schedule
 from tilewright.tir import LoopKind, Store, dtypes, find_all
 from tilewright.tir.expr import ZERO
-from tilewright.tuner.dots import DotTiler, suits_dot_tiler, tile_grouping
-from tilewright.tuner.maps import tile_map
-from tilewright.tuner.nest import PARALLEL_CYCLES, Nest, choose, handles, loops_of, own_loops
-from tilewright.tuner.reductions import ReductionTiler, adjacent_only_in_depth, shared_operand
+from tilewright.tuner.rules.dots import DotTiler, suits_dot_tiler, tile_grouping
+from tilewright.tuner.rules.maps import tile_map
+from tilewright.tuner.rules.nest import PARALLEL_CYCLES, Nest, choose, handles, loops_of, own_loops
+from tilewright.tuner.rules.reductions import ReductionTiler, adjacent_only_in_depth, shared_operand
+from tilewright.tuner.rules.strips import halo, is_window, suits_strips, tile_strips
 from tilewright.tuner.stages import Context, Stage, separable_axes, stages_of
-from tilewright.tuner.strips import halo, is_window, suits_strips, tile_strips
 
 SHALLOW = 160
 

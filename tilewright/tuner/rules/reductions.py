@@ -16,7 +16,7 @@ from typing import Any
 from tilewright.schedule import BlockRV, Schedule
 from tilewright.tir import Binary, Call, Load, Var, dtypes
 from tilewright.tir.dependence import accumulation
-from tilewright.tuner.estimate import (
+from tilewright.tuner.rules.estimate import (
     USABLE_CACHE,
     Product,
     Staging,
@@ -24,8 +24,8 @@ from tilewright.tuner.estimate import (
     register_tiles,
     task_shapes,
 )
-from tilewright.tuner.nest import Loop, Nest, choose, choose_each, cut, handles, present
-from tilewright.tuner.packing import COPY_SCOPE, pack, weight_index
+from tilewright.tuner.rules.nest import Loop, Nest, choose, choose_each, cut, handles, present
+from tilewright.tuner.rules.packing import COPY_SCOPE, pack, weight_index
 from tilewright.tuner.stages import Stage
 
 MAX_UNROLLED_UPDATES = 100

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tilewright.schedule import Schedule
 from tilewright.tir import Block, For, LoopKind, find_all
-from tilewright.tuner.nest import PARALLEL_CYCLES, Loop, choose, cut, own_loops, unevenness
+from tilewright.tuner.rules.nest import PARALLEL_CYCLES, Loop, choose, cut, own_loops, unevenness
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 PIECE_VECTORS = (1, 2, 4, 8)

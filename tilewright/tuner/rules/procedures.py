@@ -11,13 +11,13 @@ from itertools import takewhile
 from tilewright.schedule import Schedule
 from tilewright.tir import AxisKind, Block, For, LoopKind, Stmt, Store, While
 from tilewright.tir.visit import children, find_all
-from tilewright.tuner.estimate import (
+from tilewright.tuner.rules.estimate import (
     BARRIER_CYCLES,
     FAR_BYTES_PER_CYCLE,
     L2_BYTES_PER_CYCLE,
     USABLE_CACHE,
 )
-from tilewright.tuner.nest import PARALLEL_CYCLES, choose
+from tilewright.tuner.rules.nest import PARALLEL_CYCLES, choose
 from tilewright.tuner.stages import TYPICAL_SIZE, Context, Stage, stages_of
 
 STATEMENT_CYCLES = 3

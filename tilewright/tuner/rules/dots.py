@@ -14,10 +14,10 @@ from tilewright.schedule.dot_products import DotProduct, dot_product_for
 from tilewright.tir import Binary, Cast, Const, Expr, Load, Var
 from tilewright.tir.dependence import accumulation
 from tilewright.tir.linear import linear
-from tilewright.tuner.nest import Loop, Nest, handles, own_loops
-from tilewright.tuner.packing import pack, weight_index
-from tilewright.tuner.prepare import MIN_ROWS_TO_COPY
-from tilewright.tuner.reductions import ReductionTiler
+from tilewright.tuner.rules.nest import Loop, Nest, handles, own_loops
+from tilewright.tuner.rules.packing import pack, weight_index
+from tilewright.tuner.rules.prepare import MIN_ROWS_TO_COPY
+from tilewright.tuner.rules.reductions import ReductionTiler
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 GROUPED_SCOPE = "groups"  # of a copy that is made only to keep groups together

@@ -5,8 +5,8 @@ from contextlib import suppress
 from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule
 from tilewright.tir import Select
-from tilewright.tuner.nest import choose
-from tilewright.tuner.reductions import shared_operand
+from tilewright.tuner.rules.nest import choose
+from tilewright.tuner.rules.reductions import shared_operand
 from tilewright.tuner.stages import Context, Stage, stages_of
 
 MAX_RECOMPUTING = 3  # times the cost of keeping a stage's cells, past which it is never inlined
