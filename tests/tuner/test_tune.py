@@ -97,6 +97,14 @@ def scoring(scores):
     return SimpleNamespace(learn=lambda record: None, scores=scores)
 
 
+def test_records_for_a_named_target_serve_only_that(tune, database):
+    name = {"x86_64": "x86-64-v2", "aarch64": "aarch64"}[tw.target.host().architecture]
+    best = tune(target=name, trials=2)
+    assert {record.device for record in records_in(database)} == {tw.target.NAMED[name].identity}
+    again = tw.tuner.best_schedule(product(), database, threads=1, target=name)
+    assert again.trace.as_json() == best.trace.as_json()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -105,6 +113,7 @@ def scoring(scores):
         ({"rules": [3]}, "rules"),
         ({"rules": strips}, "rules"),
         ({"rules": [], "space": strips}, "not both"),
+        ({"target": "s390x"}, "lacks s390x"),
         ({"cluster": 3}, "cluster"),
         ({"shapes": {}}, "typical"),
         ({"seed": []}, "seed"),

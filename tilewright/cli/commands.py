@@ -88,7 +88,7 @@ def tune(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also compile, to this module.")
     ] = None,
-    target: Gpu = None,
+    target: Target = None,
     device: Device = None,
     cluster: Annotated[
         str | None, typer.Option(help="The address of a Dask scheduler, to build on its workers.")
@@ -101,16 +101,13 @@ def tune(
 
     check_writable(output)
     shapes, seconds, status = parse_shapes(shape), parse_budget(budget), 0
-    options: dict[str, Any] = {
-        "typical": parse_shapes(typical),
-        "cluster": cluster,
-        "trials": trials,
-    }
-    options["target"] = target
-    options |= {"inputs": (arrays := read_arrays(inputs) if inputs else None), "device": device}
-    options["state"] = pairs = parse_pairs(state)
+    arrays, pairs = read_arrays(inputs) if inputs else None, parse_pairs(state)
+    workload = {"typical": parse_shapes(typical), "inputs": arrays, "state": pairs}
+    places = {"target": target, "device": device, "cluster": cluster}
     try:
-        result = tw.tune(model, shapes, seconds, database, threads, **options)
+        result = tw.tune(
+            model, shapes, seconds, database, threads, trials=trials, **workload, **places
+        )
     except TuningInterrupted as interruption:
         result, status = interruption.result, 128 + signal.SIGINT
     facts, text = asdict(result), str(result)

@@ -75,7 +75,7 @@ def compile(
     if device is not None and isinstance(target, str) and target.startswith(GPU_APIS):
         if target.removesuffix("+tf32") in GPU_APIS:  # other names say all about their GPU
             with open_pool(device) as devices:
-                target = devices.gpu(target)
+                target = devices.target(target)
     elif device is not None:
         if target is not None:
             raise ArgumentError("give `target` or `device`, not both")

@@ -81,7 +81,7 @@ def tune(
     typical: Mapping[str, Any] | None = None,
     inputs: Mapping[str, object] | None = None,
     state: Mapping[str, str] | None = None,
-    target: str | None = None,
+    target: Target | str | None = None,
     device: str | None = None,
     cluster: str | Executor | None = None,
     space: Callable[[Schedule], object] | None = None,
@@ -100,7 +100,7 @@ def tune(
     typical: where symbolic sizes are measured: shapes by input, or a function's sizes by name.
     inputs: real inputs in place of `typical`, which also give the sizes that depend on data.
     state: as for `compile`, whose kernels it changes.
-    target: "vulkan" or "cuda", to tune for the GPU of the machine that measures.
+    target: "vulkan" or "cuda" for the GPU of the machine that measures, or a CPU that it can be.
     device: the key of a tracker's devices to measure on, in place of this machine.
     cluster: where to build candidates: a Dask scheduler's address, or any `Executor`.
     space: a function that schedules and calls the samplers, in place of our rules.
@@ -122,7 +122,7 @@ def tune(
         records = stack.enter_context(Database(database, create=True))
         builders = building.enter_context(open_builders(cluster))
         devices = stack.enter_context(open_pool(device))
-        there = devices.description.target if target is None else devices.gpu(target)
+        there = devices.target(target)
         threads = thread_count(devices.description.threads if threads is None else threads)
         threads = 1 if there.gpu else threads
         run = Run(device=there.identity, threads=threads, name="", budget=budget, tasks=[])

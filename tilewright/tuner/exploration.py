@@ -45,6 +45,10 @@ class Trial:
         return self.record.seconds or math.inf
 
 
+def _distinct(candidates: Iterable[Candidate | None]) -> list[Candidate]:
+    return list({each.point: each for each in candidates if each}.values())
+
+
 def _hash_of(decisions: Decisions) -> str:
     with suppress(TypeError):
         if isinstance(decisions, dict):
@@ -116,7 +120,7 @@ class Exploration:
         return [record.decisions for record in relatives if record.decisions][:HINTS]
 
     def unseen(self, candidates: Iterable[Candidate | None]) -> list[Candidate]:
-        return list({c.point: c for c in candidates if c and c.point not in self._seen}.values())
+        return [each for each in _distinct(candidates) if each.point not in self._seen]
 
     def founders(self) -> list[Candidate]:
         """The default, and the best of earlier runs, whose times may be of a busier machine."""
@@ -127,9 +131,7 @@ class Exploration:
                 calls += [({}, partial(recall, kernel, record.decisions, record.trace))]
             else:  # a user's space gives only points of its own
                 calls += [({}, partial(derive, kernel, record.decisions))]
-        return list(
-            {candidate.point: candidate for candidate in self._made(calls) if candidate}.values()
-        )
+        return _distinct(self._made(calls))
 
     def _made(self, calls: Sequence[_Derivation]) -> list[Candidate | None]:
         results = self._builders.run([call for _, call in calls])

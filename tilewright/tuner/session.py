@@ -121,12 +121,10 @@ class Session:
         allowance = (self._deadline - time.monotonic()) * STARTING_SHARE
         starting = searching = 0.0
         everything = [(standing, arm) for standing in self.standings for arm in standing.arms]
-        while (
-            (now := time.monotonic()) < self._deadline and self._trials_left and not self._stopped
-        ):
-            if not (
-                pairs := [pair for pair in everything if pair[1].batches or not pair[1].started]
-            ):
+        while self._trials_left and not self._stopped:
+            now = time.monotonic()
+            pairs = [(standing, arm) for standing, arm in everything if not arm.is_finished]
+            if not pairs or now >= self._deadline:
                 return
             if starting > max(allowance, searching):
                 pairs = [pair for pair in pairs if pair[1].started] or pairs

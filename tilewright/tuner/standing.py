@@ -25,6 +25,10 @@ class Arm:
     seconds_spent: float = 0
     idle_rounds: int = 0
 
+    @property
+    def is_finished(self) -> bool:
+        return self.started and self.batches is None
+
     def observe(self, trials: list[Trial]) -> None:
         before = self.space.best_seconds
         self.space.observe(trials)
