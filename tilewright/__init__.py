@@ -9,8 +9,9 @@ from tilewright.errors import Error, ScheduleError
 
 if TYPE_CHECKING:
     from tilewright.build import build
-    from tilewright.driver import compile, tune
+    from tilewright.driver.compiling import compile
     from tilewright.driver.stored_ir import stored_ir
+    from tilewright.driver.tuning import tune
     from tilewright.export import export
     from tilewright.lower import PassContext, lower
     from tilewright.relay_import import register_operator, unregister_operator
@@ -45,13 +46,13 @@ _HOMES = {
     "Schedule": "schedule",
     "Target": "target",
     "build": "build",
-    "compile": "driver",
+    "compile": "driver.compiling",
     "export": "export",
     "load": "runtime.model",
     "lower": "lower",
     "register_operator": "relay_import",
     "stored_ir": "driver.stored_ir",
-    "tune": "driver",
+    "tune": "driver.tuning",
     "unregister_operator": "relay_import",
 }
 _MODULES = ("rpc", "s_tir", "schedule", "script", "target", "te", "tir", "transform", "tuner")

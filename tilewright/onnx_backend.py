@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from tilewright import driver
+from tilewright.driver import compiling
 from tilewright.errors import ArgumentError, ModelError
 from tilewright.relay_import.support import NEWEST_OPSET, unsupported_operators
 
@@ -20,7 +20,7 @@ class PreparedModel(BackendRep):
     """A compiled model, whose inputs may be given by position."""
 
     def __init__(self, model: onnx.ModelProto, **options: Any) -> None:
-        self.model = driver.compile(model, **options)
+        self.model = compiling.compile(model, **options)
         constants = {tensor.name for tensor in model.graph.initializer}
         constants.difference_update(options.get("shapes") or ())
         self._inputs = [info.name for info in model.graph.input if info.name not in constants]

@@ -144,6 +144,7 @@ NAMED_GPUS = {
     "cuda-sm_80": _cuda("sm_80", 80, 108),
     "cuda-sm_90": _cuda("sm_90", 90, 132),
 }
+HOST_NAMES = (None, "host", "llvm")
 GPU_APIS = ("vulkan", "cuda")
 
 
@@ -244,11 +245,16 @@ def _processor() -> str:
     return " at ".join(parts)
 
 
+def means_own_gpu(name: object) -> bool:
+    """Whether `name` stands for whatever GPU a machine has. Other names say all about theirs."""
+    return isinstance(name, str) and name.removesuffix("+tf32") in GPU_APIS
+
+
 def resolve(target: "Target | str | None") -> Target:
     """The target that a user named. None, "host" and "llvm" mean this machine's CPU."""
     if isinstance(target, Target):
         return target
-    if target in (None, "host", "llvm"):
+    if target in HOST_NAMES:
         return host()
     if target in GPU_APIS:
         return local_gpu(target)

@@ -1,6 +1,5 @@
 """From a model to machine code."""
 
-import os
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -38,9 +37,9 @@ from tilewright.runtime.model import Model
 from tilewright.runtime.module import Module
 from tilewright.runtime.module_file import add_piece
 from tilewright.runtime.threads import thread_count
-from tilewright.target import GPU_APIS, Target, resolve
+from tilewright.target import GPU_APIS, Target, means_own_gpu, resolve
 from tilewright.tir import PrimFunc
-from tilewright.tuner.database import Database
+from tilewright.tuner.database import Database, Location
 from tilewright.tuner.selection import Selection, select
 from tilewright.tuner.task import Task
 
@@ -51,7 +50,7 @@ if TYPE_CHECKING:
 def compile(
     model: Source | Mapping[str, Source],
     shapes: Shapes | Mapping[str, Shapes] | None = None,
-    database: str | os.PathLike[str] | None = None,
+    database: Location = None,
     threads: int | None = None,
     target: Target | str | None = None,
     *,
@@ -73,7 +72,7 @@ def compile(
     initial_state: arrays that the globals start from.
     """
     if device is not None and isinstance(target, str) and target.startswith(GPU_APIS):
-        if target.removesuffix("+tf32") in GPU_APIS:  # other names say all about their GPU
+        if means_own_gpu(target):
             with open_pool(device) as devices:
                 target = devices.target(target)
     elif device is not None:
@@ -98,7 +97,7 @@ def compile(
 
 def _compile_graphs(
     graphs: dict[str, Graph],
-    database: str | os.PathLike[str] | None,
+    database: Location,
     threads: int | None,
     cpu: Target,
     pairs: Pairs,
@@ -136,7 +135,7 @@ def _import_functions(model: Any, shapes: Any, pairs: Pairs) -> dict[str, Graph]
 def prepare(
     model: Source,
     shapes: Shapes | None = None,
-    database: str | os.PathLike[str] | None = None,
+    database: Location = None,
     threads: int | None = None,
     target: Target | str | None = None,
     state: Pairs | None = None,

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tilewright.graph.evaluate import Array
 from tilewright.graph.ir import Value, apply, credit, in_order, scalar, with_inputs
 from tilewright.ops import elementwise
 from tilewright.ops.operator import Kind
 from tilewright.ops.product import matmul
 from tilewright.ops.sizes import static
+from tilewright.runtime.arrays import Array
 
 HIDDEN = -1e30  # a score this low has no share, if any other in its row is ordinary
 

@@ -4,16 +4,16 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
 
 from tilewright import te
 from tilewright.build import build
 from tilewright.errors import ExecutionError, ModelError
 from tilewright.ops.sizes import simplify, static
+from tilewright.runtime.arrays import Array
 from tilewright.te import Extern, Tensor
 from tilewright.tir import dtypes
 from tilewright.tir.analyzer import Analyzer
@@ -34,8 +34,6 @@ from tilewright.tir.intrinsics import flat_index
 from tilewright.tir.linear import linear
 from tilewright.tir.stmt import PrimFunc
 from tilewright.tir.visit import expr_rewriter, substitute
-
-Array: TypeAlias = NDArray[Any]
 
 _FUNCTIONS: dict[str, Any] = {
     "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "//": np.floor_divide,

@@ -16,11 +16,12 @@ import numpy as np
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.graph.actions import Action
-from tilewright.graph.evaluate import Array, evaluate, evaluate_cells
+from tilewright.graph.evaluate import evaluate, evaluate_cells
 from tilewright.graph.region import loose_sizes
 from tilewright.ops import dynamic, movement
 from tilewright.ops.operator import Kind, Operator
 from tilewright.ops.sizes import Check, Shape, describe, simplify, static
+from tilewright.runtime.arrays import Array
 from tilewright.runtime.containers import Container
 from tilewright.tir.expr import ONE, Const, Expr, Var, select
 

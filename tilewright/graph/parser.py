@@ -12,11 +12,11 @@ import numpy as np
 from tilewright import te
 from tilewright.errors import ModelError, ScriptError
 from tilewright.graph.actions import Action, Branch, Define, Loop, Read
-from tilewright.graph.evaluate import Array
 from tilewright.graph.ir import Graph, Node, Value, constant, sizes_in
 from tilewright.graph.printer import catalog
 from tilewright.ops.operator import Operator
 from tilewright.ops.sizes import Shape, collecting_checks, describe, static
+from tilewright.runtime.arrays import Array
 from tilewright.runtime.containers import Container
 from tilewright.script.evaluator import Evaluator
 from tilewright.script.source import Source

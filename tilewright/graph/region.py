@@ -13,8 +13,8 @@ from tilewright.graph.actions import Action
 from tilewright.tir.expr import Expr, Var
 
 if TYPE_CHECKING:
-    from tilewright.graph.evaluate import Array
     from tilewright.graph.ir import Graph, Value
+    from tilewright.runtime.arrays import Array
 
 Oracle: TypeAlias = Callable[["Graph"], "Array"]  # gives a graph's one output for the call at hand
 

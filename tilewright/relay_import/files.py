@@ -10,9 +10,9 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from tilewright.errors import ArgumentError, ModelError
-from tilewright.graph.evaluate import Array
 from tilewright.graph.ir import Value
 from tilewright.relay_import.nodes import MOST_NESTING
+from tilewright.runtime.arrays import Array
 from tilewright.tir import dtypes
 from tilewright.tir.expr import Const
 

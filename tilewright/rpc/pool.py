@@ -16,7 +16,7 @@ from tilewright.rpc.messages import Describe, Description, Failed, Job, Message,
 from tilewright.rpc.protocol import DECODING_ERRORS, Join, LinkError, checked_seconds, encode
 from tilewright.rpc.server import this_machine
 from tilewright.runtime.arrays import Array
-from tilewright.target import GPU_APIS, Target, resolve
+from tilewright.target import HOST_NAMES, Target, means_own_gpu, resolve
 
 if TYPE_CHECKING:
     from tilewright.rpc.farm import Farm
@@ -50,13 +50,13 @@ class Pool:
     def target(self, name: Target | str | None) -> Target:
         """What a name means on these devices. They must be able to run its code."""
         own = self.description.target
-        if name in (None, "host", "llvm"):
+        if name in HOST_NAMES:
             return own
-        if not (isinstance(name, str) and name.removesuffix("+tf32") in GPU_APIS):
+        if not means_own_gpu(name):
             if missing := own.lacks(named := resolve(name)):
                 raise ArgumentError(f"{own.cpu} lacks {', '.join(missing)} of {named.cpu}")
             return named
-        reply = self.run(Describe(name), PATIENCE_SECONDS)
+        reply = self.run(Describe(str(name)), PATIENCE_SECONDS)
         if not isinstance(reply, Description):
             raise DeviceError(reply.message if isinstance(reply, Failed) else "it has no such GPU")
         return reply.target
