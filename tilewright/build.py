@@ -50,8 +50,7 @@ def build(
     """
     lowered = lower(program, target)
     _check_calls(IRModule.from_expr(program))
-    thorough = not quick and any(map(_has_scalar_loop, lowered.values()))
-    return BuiltModule(lowered, resolve(target), thread_count(threads), thorough)
+    return BuiltModule(lowered, resolve(target), thread_count(threads), quick)
 
 
 def _check_calls(module: IRModule) -> None:
@@ -86,7 +85,7 @@ class BuiltModule(Kernels):
 
     @headroom
     def __init__(
-        self, lowered: Mapping[str, PrimFunc], target: Target, threads: int, thorough: bool = False
+        self, lowered: Mapping[str, PrimFunc], target: Target, threads: int, quick: bool = True
     ) -> None:
         signatures: dict[str, Signature] = {}
         functions = dict(lowered)
@@ -101,6 +100,7 @@ class BuiltModule(Kernels):
 
             self._native = host.GpuCode(functions, target)
         else:
+            thorough = not quick and any(map(_has_scalar_loop, lowered.values()))
             self._native = NativeCode(
                 emit_module(functions, target, entries, thorough), target, thorough
             )

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from tests.rpc.programs import DOUBLE, HANG, SEGFAULT, TRIPLE
 from tests.tuner.kernels import product, run_of, task_of
+from tilewright.build import build
 from tilewright.rpc.messages import Failed, Measured
 from tilewright.script import from_source
 from tilewright.tuner import builders as builders_module
@@ -85,6 +86,12 @@ def test_a_builder_that_hangs_is_stopped(monkeypatch):
         builders.deadline = time.monotonic() + 0.1
         with pytest.raises(OutOfTime):
             builders.run([partial(time.sleep, 600)])
+
+
+def test_a_function_is_timed_as_it_will_be_built_even_with_scalar_loops():
+    func = from_source(DOUBLE)
+    timed = compile_candidate(task_of(func).default, [])
+    assert timed.code == build(func).object_file != build(func, quick=True).object_file
 
 
 def test_each_bad_candidate_costs_only_itself(search, database, monkeypatch):

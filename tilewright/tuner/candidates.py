@@ -59,10 +59,10 @@ def _candidate(kernel: Kernel, sch: Schedule, chooser: Chooser) -> Candidate:
 
 
 def compile_candidate(kernel: Kernel, trace: TraceJSON) -> Binary:
-    return compile_schedule(kernel, kernel.replay(trace))
+    return compile_schedule(kernel, kernel.replay(trace), kernel.quick)
 
 
-def compile_schedule(kernel: Kernel, sch: Schedule) -> Binary:
-    target = kernel.context.target
-    built = BuiltModule({"main": lower_func(sch.func, target)}, target, kernel.context.threads)
+def compile_schedule(kernel: Kernel, sch: Schedule, quick: bool = True) -> Binary:
+    target, threads = kernel.context.target, kernel.context.threads
+    built = BuiltModule({"main": lower_func(sch.func, target)}, target, threads, quick)
     return Binary(built.object_file, built.signatures["main"], sch.parameter_layouts)

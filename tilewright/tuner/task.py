@@ -34,6 +34,7 @@ class Kernel:
     context: Context
     constants: Mapping[int, Callable[[], Array]] = field(default_factory=dict)  # by parameter
     rules: Sequence[Rule] | None = None  # a user's space, in place of the target's
+    quick: bool = True  # as for `build`: a candidate is compiled as the winner will be
 
     @cached_property
     def digest(self) -> str:
@@ -98,8 +99,9 @@ class Kernel:
     def _pickled(self) -> bytes:
         import cloudpickle
 
+        fields = (self.variant, self.func, self.context, {}, self.rules, self.quick)
         try:
-            return bytes(cloudpickle.dumps((self.variant, self.func, self.context, {}, self.rules)))
+            return bytes(cloudpickle.dumps(fields))
         except (pickle.PicklingError, TypeError) as error:
             raise ArgumentError(f"the space cannot be sent to the builders: {error}") from error
 
