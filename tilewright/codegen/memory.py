@@ -1,97 +1,25 @@
-"""Allocating buffers, addressing their cells, loading and storing."""
+"""Loading and storing cells, and vectors of any stride."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial, reduce
 from itertools import pairwise, takewhile, zip_longest
 
-from tilewright.codegen.arithmetic import from_memory, number, splat, to_memory
-from tilewright.codegen.builder import Builder, Value
+from tilewright.codegen.addresses import Addresses
+from tilewright.codegen.arithmetic import from_memory, splat, to_memory
+from tilewright.codegen.builder import Value
 from tilewright.codegen.spelling import stored_as, type_of, vector_of
-from tilewright.runtime.abi import ALIGNMENT, RESERVE
 from tilewright.tir import Analyzer, Buffer, Call, Const, Expr, Load, Ramp, Var, dtypes
 from tilewright.tir.dtypes import INDEX
 from tilewright.tir.facts import is_index
-from tilewright.tir.folding import cast, select
-from tilewright.tir.intrinsics import flat_index, product
-from tilewright.tir.linear import Linear, constant, linear, sort_key
+from tilewright.tir.intrinsics import flat_index
+from tilewright.tir.linear import Linear, constant, linear
 from tilewright.tir.visit import in_lane, substitute
 
-REGISTER_BYTES = 8192  # a buffer this small may become registers, which it cannot from the heap
-STACK_BYTES = 128 * 1024  # for each function; the rest comes from the heap
-SMALL_STACK_BYTES = 1024 * 1024  # the same for small buffers, few of which stay in memory
-TOO_MANY_BYTES = 1 << 62
 SHORT_STRIDES = (-1, 2, 3, 4)  # at which shuffling whole vectors beats a gather or a scatter
 
 
-class Memory:
-    """The buffers that one function can reach."""
-
-    def __init__(self, out: Builder, evaluate: Callable[[Expr], Value]) -> None:
-        self._out, self._evaluate = out, evaluate
-        self._stack_bytes = 0
-        self._stack_cells: dict[Buffer, int] = {}
-        self._strides: dict[Buffer, list[Linear]] = {}
-
-    def allocate(self, buffer: Buffer) -> None:
-        """Give `buffer` memory until the current scope ends."""
-        out, itemsize = self._out, dtypes.itemsize(buffer.dtype)
-        fixed = all(isinstance(extent, Const) for extent in buffer.shape)
-        size = math.prod(map(int, buffer.shape)) * itemsize if fixed else TOO_MANY_BYTES
-        room = SMALL_STACK_BYTES if size <= REGISTER_BYTES else STACK_BYTES
-        if 0 <= size <= room - self._stack_bytes:
-            self._stack_bytes += size
-            self._stack_cells[buffer] = size // itemsize
-            start = out.stack_slot(f"[{size + ALIGNMENT} x i8]", ALIGNMENT)
-        else:
-            self._stack_cells.pop(buffer, None)  # an earlier copy of this allocation may have fit
-            held = out.stack_slot("{ptr, i64}", initial="zeroinitializer")
-            out.free_on_exit(held)
-            start = out.call("ptr", RESERVE, [held, self._evaluate(_bytes_of(buffer))])
-            missing = out.binary("icmp eq", start, Value("ptr", "null"), "i1")
-            out.fail_if(missing, out.module.message(f"out of memory for {buffer.name}"))
-        out.remember(buffer, start)
-
-    def _terms(self, form: Linear) -> list[Value]:
-        """The terms of a sum, outermost first, so that partial sums move out of loops."""
-        terms = []
-        for atom in sorted(form.terms, key=sort_key):
-            term, scale = self._evaluate(atom), form.terms[atom]
-            terms.append(
-                term if scale == 1 else self._out.binary("mul", term, number(scale, INDEX))
-            )
-        terms.sort(key=lambda term: term.depth)
-        return [*terms, number(form.const, INDEX)] if form.const or not terms else terms
-
-    def sum(self, form: Linear) -> Value:
-        total, *terms = self._terms(form)
-        for term in terms:
-            total = self._out.binary("add", total, term)
-        return total
-
-    def _position(self, buffer: Buffer, indices: Sequence[Expr]) -> Linear:
-        if buffer not in self._strides:
-            axes = range(len(buffer.shape))
-            self._strides[buffer] = [linear(product(buffer.shape[axis + 1 :])) for axis in axes]
-        position = constant(0)
-        for index, stride in zip(indices, self._strides[buffer], strict=True):
-            form = linear(index)
-            position = (
-                position + form * stride if stride.terms else position.plus(form, stride.const)
-            )
-        return position
-
-    def _step(self, buffer: Buffer, offsets: Sequence[Value]) -> Value:
-        pointer, cell = self._out.known[buffer], type_of(stored_as(buffer.dtype))
-        for offset in offsets:
-            type = offset.type.replace("i64", "ptr")
-            pointer = self._out.pure(
-                type, f"getelementptr {cell}, {pointer}, {offset}", pointer, offset
-            )
-        return pointer
-
-    def address(self, buffer: Buffer, indices: Sequence[Expr]) -> Value:
-        return self._step(buffer, self._terms(self._position(buffer, indices)))
+class Memory(Addresses):
+    """Picks for each access the quickest of a plain one, shuffles, and a gather or a scatter."""
 
     def _locate(self, cell: Load, position: Linear, stride: int | None) -> tuple[Value, bool]:
         """One address if the lanes are neighbours, else one each; and whether they are ours."""
@@ -99,19 +27,6 @@ class Memory:
         if stride != 1:
             return self._step(buffer, [self._evaluate(flat_index(indices, buffer.shape))]), False
         return self._step(buffer, self._terms(position)), self._is_ours(buffer, position, lanes)
-
-    def _is_ours(self, buffer: Buffer, position: Linear, lanes: int) -> bool:
-        """Whether a vector has a fixed, aligned place on our stack, where LLVM makes it a register.
-
-        Its masked-off lanes may then be read and written back.
-        """
-        return (
-            not position.terms
-            and 0 <= position.const < self._stack_cells.get(buffer, 0)
-            and position.const % lanes == 0
-            and lanes * dtypes.itemsize(buffer.dtype) <= ALIGNMENT
-            and (len(buffer.shape) < 2 or int(buffer.shape[-1]) % lanes == 0)
-        )
 
     def _first_and_stride(
         self, buffer: Buffer, indices: Sequence[Expr], lanes: int
@@ -275,13 +190,6 @@ def _pattern(
     if len(offsets) < lanes:
         return None
     return fixed + min(offsets), [offset - min(offsets) for offset in offsets]
-
-
-def _bytes_of(buffer: Buffer) -> Expr:
-    """The size of `buffer`, or more than any machine has if that would overflow."""
-    factors = [*buffer.shape, Const(dtypes.itemsize(buffer.dtype))]
-    roughly = product(cast(factor, "float64") for factor in factors)
-    return select(roughly < TOO_MANY_BYTES, product(factors), TOO_MANY_BYTES)
 
 
 def _aligned(pointer: Value, align: int) -> str:

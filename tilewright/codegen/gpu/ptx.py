@@ -210,7 +210,7 @@ class _KernelEmitter(FunctionEmitter):
         if not (isinstance(source, Load) and source.buffer in kernel.buffers):
             return False
         size = dtypes.lanes(source.dtype) * dtypes.itemsize(source.buffer.dtype)
-        to, to_align = self.memory.locate(Load(store.buffer, store.indices))
+        to, to_align = self.memory.locate(store.cell)
         start, align = self.memory.locate(source)
         if store.buffer not in kernel.parts.shared or not 4 <= size <= min(to_align, align):
             return False
