@@ -52,7 +52,7 @@ def test_a_residual_network_has_no_transposes_and_one_epilogue_a_layer():
 def test_winograd_variants_differ_only_in_their_constants():
     net = Net()
     (step,) = net.check(net.Relu(conv(net, net.input((2, 2, 5, 7)), 2, 3))).steps
-    names = ["direct", "winograd2", "winograd4", "winograd6", "planar"]
+    names = ["direct", "winograd2", "winograd4", "planar"]
     assert [variant.name for variant in step.variants] == names
     assert len({tuple(x for x in v.arguments if not x.is_constant) for v in step.variants}) == 1
     assert {name: extents(block) for name, block in blocks(step, 2).items()} == {

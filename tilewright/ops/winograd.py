@@ -22,7 +22,9 @@ from tilewright.tir.expr import Const, Expr
 from tilewright.tir.folding import select
 from tilewright.tir.intrinsics import ceildiv, flat_index, product
 
-PAIRS = {2: (1.0,), 4: (1.0, 2.0), 6: (1.0, 2.0, 0.5)}  # the positive points, by tile size
+# The positive points, by tile size. In a tile's worst cell, they magnify the rounding errors of a
+# direct sum 1.5 and 6 times. The usual 1 and 2 would give 26, and the best for 6x6 tiles 38.
+PAIRS = {2: (1.0,), 4: (11 / 16, 3 / 2)}
 Transform = Callable[[Sequence[Expr]], list[Expr]]
 
 
