@@ -33,7 +33,7 @@ _pointer_at = ctypes.c_size_t.from_address
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name not in np.sctypeDict:
-        import_module("ml_dtypes")  # teaches NumPy the name, but takes 0.3 s
+        import_module("ml_dtypes")  # teaches NumPy the name
     return np.dtype(name)
 
 
