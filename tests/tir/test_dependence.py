@@ -6,7 +6,7 @@ from collections import defaultdict
 from tests.tir.test_arithmetic import domain, n, r, random_nest, run, value
 from tilewright.tir import Buffer, For, Store, Var
 from tilewright.tir.coverage import self_contained
-from tilewright.tir.dependence import independent_iterations
+from tilewright.tir.dependence import unshared_buffers
 from tilewright.tir.intrinsics import all_of
 from tilewright.tir.stmt import guarded, seq
 from tilewright.tir.visit import substitute
@@ -35,7 +35,7 @@ def test_iterations_called_independent_share_no_cell():
         read = [index + rng.choice([0, 0, 0, 0, 1]) for index in written]
         buffer = Buffer("B", [1000] * len(written))
         nest = nest_of(loops, conditions, Store(buffer, tuple(written), buffer[read]))
-        if independent_iterations(nest, buffer, FACTS):
+        if unshared_buffers(nest, [buffer], FACTS):
             proved += 1
             for point in POINTS:
                 users = defaultdict(set)

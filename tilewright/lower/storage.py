@@ -1,6 +1,9 @@
 """Making temporary buffers as short-lived and as small as their use allows."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
 
 from tilewright.lower.simplify import descend
 from tilewright.target import Target
@@ -19,59 +22,89 @@ from tilewright.tir import (
     Seq,
     Stmt,
 )
-from tilewright.tir.access import Access, accesses, assumes_dense
-from tilewright.tir.dependence import independent_iterations
+from tilewright.tir.access import Access, accesses, accesses_by_buffer, assumes_dense
+from tilewright.tir.dependence import unshared_buffers
 from tilewright.tir.expr import ZERO
 from tilewright.tir.intrinsics import product
 from tilewright.tir.keys import DIM_ALIGN
 from tilewright.tir.linear import linear
 from tilewright.tir.regions import bounding_box
-from tilewright.tir.stmt import seq
-from tilewright.tir.visit import expressions, redirect, used_buffers
+from tilewright.tir.stmt import pack, seq
+from tilewright.tir.visit import Reindex, expressions, redirect_all, used_buffers
 
 
 def sink_allocations(func: PrimFunc, target: Target) -> Stmt:
     """Move each allocation into the loops whose iterations share none of its cells."""
 
     def visit(stmt: Stmt, analyzer: Analyzer) -> Stmt:
-        stmt = descend(stmt, analyzer, visit)
-        return _allocate(stmt.buffer, stmt.body, analyzer) if isinstance(stmt, Allocate) else stmt
+        if not isinstance(stmt, Allocate):
+            return descend(stmt, analyzer, visit)
+        buffers, body = _group(stmt)
+        return _allocate(buffers[::-1], visit(body, analyzer), analyzer)
 
     return visit(func.body, Analyzer.of(func))
 
 
-def _allocate(buffer: Buffer, body: Stmt, analyzer: Analyzer) -> Stmt:
+def _group(first: Allocate) -> tuple[list[Buffer], Stmt]:
+    """Directly nested allocations, which one walk of their body can serve, and that body.
+
+    One whose shape reads memory is left in the body, since it may use the others.
+    """
+    buffers, body = [first.buffer], first.body
+    while isinstance(body, Allocate) and not any(extent.buffers for extent in body.buffer.shape):
+        buffers.append(body.buffer)
+        body = body.body
+    return buffers, body
+
+
+def _allocate(buffers: Sequence[Buffer], body: Stmt, analyzer: Analyzer) -> Stmt:
     if isinstance(body, Seq):
-        users = [place for place, stmt in enumerate(body.stmts) if buffer in used_buffers(stmt)]
-        if len(users) == 1:
-            return seq(
-                _allocate(buffer, stmt, analyzer) if place in users else stmt
-                for place, stmt in enumerate(body.stmts)
-            )
-    elif not any(buffer in expr.buffers for expr in expressions(body)):
-        passable = isinstance(body, Allocate) or (isinstance(body, If) and not body.otherwise)
-        if isinstance(body, For) and body.kind is not LoopKind.VECTORIZED:
-            passable = independent_iterations(body, buffer, analyzer)
-        if passable:
-            return descend(body, analyzer, lambda inner, facts: _allocate(buffer, inner, facts))
-    return Allocate(buffer, body)
+        places = {buffer: place for place, buffer in enumerate(buffers)}
+        wanted = frozenset(buffers)
+        uses = [sorted(wanted & used_buffers(stmt), key=places.__getitem__) for stmt in body.stmts]
+        users = Counter(buffer for used in uses for buffer in used)
+        sinking = [buffer for buffer in buffers if users[buffer] == 1]
+        owns = ([buffer for buffer in used if users[buffer] == 1] for used in uses)
+        body = seq(
+            _allocate(own, stmt, analyzer) if own else stmt
+            for own, stmt in zip(owns, body.stmts, strict=True)
+        )
+    elif sinking := _passing(buffers, body, analyzer):
+        body = descend(body, analyzer, partial(_allocate, sinking))
+    sunk = set(sinking)
+    return pack([buffer for buffer in buffers if buffer not in sunk], [body])
+
+
+def _passing(buffers: Sequence[Buffer], stmt: Stmt, analyzer: Analyzer) -> list[Buffer]:
+    """Those of `buffers` that may be allocated inside `stmt` instead of around it."""
+    unread = [x for x in buffers if not any(x in expr.buffers for expr in expressions(stmt))]
+    if isinstance(stmt, For) and stmt.kind is not LoopKind.VECTORIZED:
+        return unshared_buffers(stmt, unread, analyzer)
+    passable = isinstance(stmt, Allocate) or (isinstance(stmt, If) and not stmt.otherwise)
+    return unread if passable else []
 
 
 def compact_buffers(func: PrimFunc, target: Target) -> Stmt:
     """Shrink each allocation to the box that its body touches."""
 
     def visit(stmt: Stmt, analyzer: Analyzer) -> Stmt:
-        if isinstance(stmt, Allocate):
-            if not (touches := accesses(stmt.body, stmt.buffer)):
-                return visit(stmt.body, analyzer)
-            stmt = _compact(stmt, touches, analyzer)
-        return descend(stmt, analyzer, visit)
+        if not isinstance(stmt, Allocate):
+            return descend(stmt, analyzer, visit)
+        buffers, body = _group(stmt)
+        moves = {
+            buffer: _compact(buffer, touches, body, analyzer)
+            for buffer, touches in accesses_by_buffer(body, buffers).items()
+            if touches
+        }
+        body = visit(redirect_all(body, moves), analyzer)
+        return pack([new for new, _ in moves.values()], [body])
 
     return visit(func.body, Analyzer.of(func))
 
 
-def _compact(allocate: Allocate, touches: list[Access], analyzer: Analyzer) -> Allocate:
-    old = allocate.buffer
+def _compact(
+    old: Buffer, touches: list[Access], body: Stmt, analyzer: Analyzer
+) -> tuple[Buffer, Reindex]:
     box = bounding_box(touches, analyzer)
     starts, shape = [], []
     for start, extent, whole in zip(box.starts, box.extents, old.shape, strict=True):
@@ -83,11 +116,9 @@ def _compact(allocate: Allocate, touches: list[Access], analyzer: Analyzer) -> A
         shape.append(extent if smaller else whole)
     writers = dict.fromkeys(access.block for access in touches if access.writes and access.block)
     escapes = any(access.indices is None for access in touches)
-    for block in () if escapes and assumes_dense(allocate.body, old) else writers:
+    for block in () if escapes and assumes_dense(body, old) else writers:
         _align(shape, old, block)
-    new = Buffer(old.name, shape, old.dtype, old.scope)
-
-    return Allocate(new, redirect(allocate.body, old, new, lambda at: [*map(_from, at, starts)]))
+    return Buffer(old.name, shape, old.dtype, old.scope), lambda at: [*map(_from, at, starts)]
 
 
 def _from(index: Expr, start: Expr) -> Expr:

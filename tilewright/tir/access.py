@@ -1,6 +1,6 @@
 """Which cells a statement touches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -29,6 +29,8 @@ from tilewright.tir.visit import (
     walk,
 )
 
+_Wanted = frozenset[Buffer] | None  # the buffers that a search is for, or None for all
+
 
 @dataclass(slots=True, eq=False)
 class Access:
@@ -56,10 +58,22 @@ class Access:
 
 def accesses(stmt: Stmt, buffer: Buffer | None = None) -> list[Access]:
     """The loads and stores of `stmt` in program order: those of `buffer`, if one is given."""
+    return _accesses(stmt, buffer and frozenset([buffer]))
+
+
+def accesses_by_buffer(stmt: Stmt, buffers: Sequence[Buffer]) -> dict[Buffer, list[Access]]:
+    """The `accesses` of each of these buffers, found in one walk."""
+    found: dict[Buffer, list[Access]] = {buffer: [] for buffer in buffers}
+    for access in _accesses(stmt, frozenset(buffers)):
+        found[access.buffer].append(access)
+    return found
+
+
+def _accesses(stmt: Stmt, wanted: _Wanted) -> list[Access]:
     found: list[Access] = []
 
     def visit(stmt: Stmt, loops: tuple[For, ...], conditions: tuple[Expr, ...]) -> None:
-        if buffer and buffer not in used_buffers(stmt):
+        if wanted is not None and wanted.isdisjoint(used_buffers(stmt)):
             return
         if isinstance(stmt, Block | Let | Store):
             found.extend(
@@ -67,11 +81,11 @@ def accesses(stmt: Stmt, buffer: Buffer | None = None) -> list[Access]:
                     a.buffer, a.indices, a.writes, loops + a.loops, conditions + a.conditions,
                     a.block, a.stmt, a.zeros,
                 )
-                for a in _resolved_accesses(stmt, buffer)
+                for a in _resolved_accesses(stmt, wanted)
             )  # fmt: skip
             return
         if not isinstance(stmt, Seq):
-            found.extend(_loads(stmt, buffer, loops, conditions))
+            found.extend(_loads(stmt, wanted, loops, conditions))
         if isinstance(stmt, If | While):
             start = len(found)
             visit(stmt.body, loops, (*conditions, stmt.condition))
@@ -118,19 +132,19 @@ def _stored_either_way(stmt: Stmt | None) -> Load | None:
 
 
 @lru_cache(maxsize=512)  # a schedule step leaves most blocks as they were
-def _resolved_accesses(stmt: Block | Let | Store, buffer: Buffer | None) -> list[Access]:
-    found = _loads(stmt, buffer, (), ())
+def _resolved_accesses(stmt: Block | Let | Store, wanted: _Wanted) -> list[Access]:
+    found = _loads(stmt, wanted, (), ())
     if isinstance(stmt, Store):
-        if buffer in (None, stmt.buffer):
+        if wanted is None or stmt.buffer in wanted:
             found.append(Access(stmt.buffer, stmt.indices, True, (), (), None, stmt))
         return found
     if isinstance(stmt, Let):
-        return found + _seen_outside(accesses(stmt.body, buffer), {stmt.var: stmt.value})
+        return found + _seen_outside(_accesses(stmt.body, wanted), {stmt.var: stmt.value})
     guard = () if stmt.predicate is TRUE else (stmt.predicate,)
     zeros = tuple(axis.value for axis in stmt.axes if axis.kind is AxisKind.REDUCE)
     values = {axis.var: axis.value for axis in stmt.axes}
     for part, first in ((stmt.init, zeros), (stmt.body, ())):
-        for access in _seen_outside(accesses(part, buffer), values) if part else ():
+        for access in _seen_outside(_accesses(part, wanted), values) if part else ():
             access.conditions, access.zeros = guard + access.conditions, first + access.zeros
             access.block = access.block or stmt
             found.append(access)
@@ -158,13 +172,13 @@ def _seen_outside(fresh: list[Access], values: Mapping[Var, Expr]) -> list[Acces
 
 
 def _loads(
-    stmt: Stmt, buffer: Buffer | None, loops: tuple[For, ...], conditions: tuple[Expr, ...]
+    stmt: Stmt, wanted: _Wanted, loops: tuple[For, ...], conditions: tuple[Expr, ...]
 ) -> list[Access]:
     """The accesses made by the expressions of `stmt` itself."""
     found: list[Access] = []
 
     def read(expr: Expr, guards: tuple[Expr, ...], seen: set[Expr]) -> None:
-        if expr in seen or not (buffer in expr.buffers if buffer else expr.buffers):
+        if expr in seen or not expr.buffers or (wanted and wanted.isdisjoint(expr.buffers)):
             return
         seen.add(expr)
         for operand, guard in zip(expr.operands, operand_guards(expr), strict=True):
@@ -172,9 +186,9 @@ def _loads(
                 read(operand, guards, seen)
             else:
                 read(operand, (*guards, guard), set(seen))
-        if isinstance(expr, Load) and buffer in (None, expr.buffer):
+        if isinstance(expr, Load) and (wanted is None or expr.buffer in wanted):
             found.append(Access(expr.buffer, expr.indices, False, loops, guards, None, stmt))
-        elif isinstance(expr, Address) and buffer in (None, expr.buffer):
+        elif isinstance(expr, Address) and (wanted is None or expr.buffer in wanted):
             for writes in (False, True) if expr.writable else (False,):
                 found.append(Access(expr.buffer, None, writes, loops, guards, None, stmt))
 

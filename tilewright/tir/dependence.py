@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tilewright.tir.access import Access, accesses
+from tilewright.tir.access import Access, accesses, accesses_by_buffer
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.division import divide
 from tilewright.tir.expr import OUTSIDE_WORLD, ZERO, Address, Binary, Buffer, Call, Expr, Load, Var
@@ -174,13 +174,15 @@ def conflicts(found: Iterable[Access]) -> Iterator[tuple[Access, Access]]:
         yield from ((a, b) for b in listed[place:] if a.writes or b.writes)
 
 
-def independent_iterations(loop: For, buffer: Buffer, analyzer: Analyzer) -> bool:
-    """Whether no cell of `buffer` is touched by two different iterations of `loop`."""
-    found = accesses(loop, buffer)
-    for access in found:
-        access.writes = True
-    overlaps = Overlaps(analyzer)
-    return all(overlaps.same_iteration(a, b, [loop.var]) for a, b in conflicts(found))
+def unshared_buffers(loop: For, buffers: Sequence[Buffer], analyzer: Analyzer) -> list[Buffer]:
+    """Those of `buffers` of which no cell is touched by two different iterations of `loop`."""
+    overlaps, unshared = Overlaps(analyzer), []
+    for buffer, found in accesses_by_buffer(loop, buffers).items():
+        for access in found:
+            access.writes = True
+        if all(overlaps.same_iteration(a, b, [loop.var]) for a, b in conflicts(found)):
+            unshared.append(buffer)
+    return unshared
 
 
 def carried_by(loop: For, analyzer: Analyzer, among: Container[Buffer]) -> Buffer | None:

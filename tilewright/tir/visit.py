@@ -37,6 +37,7 @@ from tilewright.tir.stmt import (
 )
 
 _Stmt = TypeVar("_Stmt", bound=Stmt)
+Reindex = Callable[[tuple[Expr, ...]], Sequence[Expr]]
 
 _CHILDREN: dict[type, Callable[[Any], tuple[Stmt, ...]]] = {
     **dict.fromkeys((For, While, Let, Allocate, Attr), lambda s: (s.body,)),
@@ -244,36 +245,41 @@ def map_annotation(value: Any, change: Callable[[Expr], Expr]) -> Any:
     return value
 
 
-def redirect(
-    stmt: Stmt,
-    old: Buffer,
-    new: Buffer,
-    reindex: Callable[[tuple[Expr, ...]], Sequence[Expr]] = tuple,
-) -> Stmt:
+def redirect(stmt: Stmt, old: Buffer, new: Buffer, reindex: Reindex = tuple) -> Stmt:
     """Make every access to `old[indices]` go to `new[reindex(indices)]`."""
+    return redirect_all(stmt, {old: (new, reindex)})
+
+
+def redirect_all(stmt: Stmt, moves: Mapping[Buffer, tuple[Buffer, Reindex]]) -> Stmt:
+    """`redirect` several buffers in one walk."""
+    moved = frozenset(moves)
 
     def change(expr: Expr) -> Expr:
-        if isinstance(expr, Load) and expr.buffer is old:
+        if not (isinstance(expr, Load | Address) and expr.buffer in moved):
+            return expr
+        new, reindex = moves[expr.buffer]
+        if isinstance(expr, Load):
             return Load(new, reindex(expr.indices))
-        if isinstance(expr, Address) and expr.buffer is old:
-            return Address(new, reindex(expr.indices), expr.writable)
-        return expr
+        return Address(new, reindex(expr.indices), expr.writable)
 
-    visit = expr_rewriter(change, within=lambda expr: old in expr.buffers)
+    visit = expr_rewriter(change, within=lambda expr: not moved.isdisjoint(expr.buffers))
 
     def renamed(regions: tuple[Region, ...] | None) -> tuple[Region, ...] | None:
-        return regions and tuple(replace(r, buffer=new) if r.buffer is old else r for r in regions)
+        return regions and tuple(
+            replace(r, buffer=moves[r.buffer][0]) if r.buffer in moved else r for r in regions
+        )
 
     def change_stmt(stmt: Stmt) -> Stmt:
-        if old not in used_buffers(stmt):
+        if moved.isdisjoint(used_buffers(stmt)):
             return stmt
         stmt = map_expressions(with_children(stmt, [change_stmt(x) for x in children(stmt)]), visit)
-        if isinstance(stmt, Store) and stmt.buffer is old:
+        if isinstance(stmt, Store) and stmt.buffer in moved:
+            new, reindex = moves[stmt.buffer]
             return Store(new, tuple(reindex(stmt.indices)), stmt.value)
-        if isinstance(stmt, Block) and any(
-            region.buffer is old for region in (*(stmt.reads or ()), *(stmt.writes or ()))
+        if isinstance(stmt, Block) and (
+            declared := moved & {r.buffer for r in (*(stmt.reads or ()), *(stmt.writes or ()))}
         ):
-            if reindex is not tuple:
+            if any(moves[buffer][1] is not tuple for buffer in declared):
                 return replace(stmt, reads=None, writes=None)
             return replace(stmt, reads=renamed(stmt.reads), writes=renamed(stmt.writes))
         return stmt
