@@ -44,7 +44,7 @@ def test_a_deep_expression_is_scheduled():
 
 
 def test_a_far_deeper_program_is_refused_and_the_settings_come_back():
-    settings = sys.getrecursionlimit(), gc.get_threshold()
+    settings = sys.getrecursionlimit(), gc.get_threshold(), sys.getswitchinterval()
     with pytest.raises(tw.Error, match="nests over 1,000 deep"):
         tw.build(chain(50 * DEPTH))
-    assert (sys.getrecursionlimit(), gc.get_threshold()) == settings
+    assert (sys.getrecursionlimit(), gc.get_threshold(), sys.getswitchinterval()) == settings

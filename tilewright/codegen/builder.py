@@ -71,7 +71,7 @@ class ModuleText:
             f'"prefer-vector-width"="{width}" }}'
         )
         header = f"target triple = {quoted(self.target.triple)}"
-        parts = [header, *strings, *self.declarations.values(), *self.definitions]
+        parts = [header, *strings, *filter(None, self.declarations.values()), *self.definitions]
         return "\n".join([*parts, attributes, *self.metadata, ""])
 
 
@@ -155,7 +155,7 @@ class Builder:
         self._scopes[-1].block.lines.append(instruction)
 
     def call(self, type: str, symbol: str, operands: Sequence[Value]) -> Value:
-        """Call a function of another module or library."""
+        """Call a function by its symbol, which is declared unless this module defines it."""
         if not symbol.startswith("llvm."):  # LLVM declares its own
             types = ", ".join(operand.type for operand in operands)
             self.module.declarations.setdefault(
@@ -164,8 +164,8 @@ class Builder:
         return self.here(type, f"call {type} @{quoted(symbol)}({_listed(operands)})")
 
     def call_sibling(self, symbol: str, operands: Sequence[Value]) -> None:
-        """Call a function of this module, and fail if it does."""
-        self.pass_on_failure(self.here("ptr", f"call ptr @{quoted(symbol)}({_listed(operands)})"))
+        """Call another function that returns a status, and fail if it does."""
+        self.pass_on_failure(self.call("ptr", symbol, operands))
 
     def stack_slot(self, type: str, align: int = 8, initial: str = "") -> Value:
         slot = Value("ptr", self.fresh("ptr").name)
@@ -226,6 +226,7 @@ class Builder:
             for block in (*self._blocks, self._exit)
         )
         head = f"define {linkage} ptr @{quoted(symbol)}({_listed(parameters)}) #0"
+        self.module.declarations[symbol] = ""
         self.module.definitions.append(f"{head} {{\n{body}\n}}")
 
 

@@ -62,16 +62,22 @@ def emit_module(
     module = ModuleText(target)
     apart = apart and not any(map(_may_share_a_buffer, sibling_calls(functions)))
     for name, func in functions.items():
-        emitter = FunctionEmitter(module, function_symbol(name), Analyzer.of(func), apart)
-        parameters = [emitter.out.fresh(_type(item)) for item in (*func.params, *func.sizes)]
-        for item, value in zip((*func.params, *func.sizes), parameters, strict=True):
-            emitter.out.remember(item, value)
-        emitter.assume_apart(func.body)
-        emitter.emit(func.body)
-        emitter.out.finish(emitter.symbol, [THREADS, *parameters], "internal")
+        emit_function(module, name, func, "internal", apart)
     for name in entries:
-        _emit_entry(module, name, functions[name])
+        emit_entry(module, name, functions[name])
     return str(module)
+
+
+def emit_function(
+    module: ModuleText, name: str, func: PrimFunc, linkage: str, apart: bool = False
+) -> None:
+    emitter = FunctionEmitter(module, function_symbol(name), Analyzer.of(func), apart)
+    parameters = [emitter.out.fresh(_type(item)) for item in (*func.params, *func.sizes)]
+    for item, value in zip((*func.params, *func.sizes), parameters, strict=True):
+        emitter.out.remember(item, value)
+    emitter.assume_apart(func.body)
+    emitter.emit(func.body)
+    emitter.out.finish(emitter.symbol, [THREADS, *parameters], linkage)
 
 
 def sibling_calls(functions: Mapping[str, PrimFunc]) -> list[Call]:
@@ -96,7 +102,7 @@ def _type(item: Buffer | Var) -> str:
     return "ptr" if isinstance(item, Buffer) else type_of(item.dtype)
 
 
-def _emit_entry(module: ModuleText, name: str, func: PrimFunc) -> None:
+def emit_entry(module: ModuleText, name: str, func: PrimFunc) -> None:
     out, slots = Builder(module), Value("ptr", "%slots")
     arguments = [THREADS]
     for place, item in enumerate((*func.params, *func.sizes)):

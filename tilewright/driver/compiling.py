@@ -1,12 +1,13 @@
 """From a model to machine code."""
 
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast, overload
 
 from tilewright.build import BuiltModule, build, named_shape
 from tilewright.codegen import NativeCode, emit_module
+from tilewright.codegen.objects import ObjectWriter
 from tilewright.driver.host import RunWriter, output_sizes, plan_function
 from tilewright.driver.specializing import SpecializingModel
 from tilewright.driver.state import with_globals, with_initializers
@@ -194,11 +195,13 @@ class Compilation:
     @property
     def lowered(self) -> dict[str, PrimFunc]:
         """The kernels by name."""
-        for task, chosen in self.selections.items():
-            if chosen not in self._lowered:
-                with self.workload.blaming(task):
-                    self._lowered[chosen] = lower_func(chosen.schedule.func, self._target)
-        return {task.name: self._lowered[chosen] for task, chosen in self.selections.items()}
+        return {task.name: self._lower(task) for task in self.selections}
+
+    def _lower(self, task: Task) -> PrimFunc:
+        if (chosen := self.selections[task]) not in self._lowered:
+            with self.workload.blaming(task):
+                self._lowered[chosen] = lower_func(chosen.schedule.func, self._target)
+        return self._lowered[chosen]
 
     @cached_property
     def _memory(self) -> MemoryPlan:
@@ -210,10 +213,21 @@ class Compilation:
             from tilewright.driver.gpu import model_code
 
             return model_code(self.workload, self.selections, self.lowered, self._weights)
-        program, memory = self.workload.program, self._memory
-        run = RunWriter(self.workload, self.selections, memory, self._weights)
-        functions = run.functions(self.lowered) | {PLAN: plan_function(program, memory)}
-        return NativeCode(emit_module(functions, self._target, [PLAN, RUN]), self._target)
+        called: dict[str, PrimFunc] = {}
+        entries = self._entries(called.__setitem__)
+        return NativeCode(emit_module(called | entries, self._target, entries), self._target)
+
+    def _entries(self, define: Callable[[str, PrimFunc], object]) -> dict[str, PrimFunc]:
+        """The entry points. The functions that they call go to `define`, as each is lowered."""
+        workload, memory = self.workload, self._memory
+        run = RunWriter(workload, self.selections, memory, self._weights, self._lower, define)
+        return {RUN: run.write(), PLAN: plan_function(workload.program, memory)}
+
+    def _object_file(self, other: Executor) -> Future[bytes]:
+        if self._target.gpu:
+            return other.submit(self.native.object_file)
+        writer = ObjectWriter(self._target, other)
+        return writer.finish(self._entries(writer.add))
 
     def model(self, threads: int | None = None) -> Model:
         """A module of this function alone, without its IR. Loads are inputs, and stores outputs."""
@@ -221,11 +235,11 @@ class Compilation:
         functions = {MAIN: self.function(pieces, keep_ir=False)}
         return _model(self._target, threads, functions, {}, pieces)
 
+    @headroom
     def function(self, pieces: dict[str, Array], keep_ir: bool) -> FunctionInfo:
         """This function's entry in a manifest. What it names is added to `pieces`."""
-        native = self.native
-        with ThreadPoolExecutor(1, "tilewright-llvm") as other:  # LLVM releases the GIL
-            object_file = other.submit(native.object_file)
+        with ThreadPoolExecutor(1, "tilewright-llvm") as other:
+            object_file = self._object_file(other)
             constants = self._weights.pack(pieces)
             ir = add_piece(pieces, "ir", self._ir()) if keep_ir else None
             code = add_piece(pieces, "code", object_file.result())

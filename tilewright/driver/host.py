@@ -1,6 +1,6 @@
 """A whole model's entry points, `plan` and `run`, as `runtime/call.py` calls them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from tilewright.driver.routines import Routines
@@ -10,7 +10,7 @@ from tilewright.driver.workload import Workload
 from tilewright.graph import Act, Demand, MemoryPlan, Program, Step, Value, Variant
 from tilewright.graph.actions import Branch, Control, Define, Loop, Read
 from tilewright.graph.memory import bytes_of
-from tilewright.runtime.call import RUN, TALLIES
+from tilewright.runtime.call import TALLIES
 from tilewright.tir import (
     Address,
     Allocate,
@@ -61,6 +61,7 @@ def _variant(workload: Workload, selections: Mapping[Task, Selection], step: Ste
 class RunWriter:
     """Writes `run`: a call for each step, with the actions and checks between them.
 
+    A kernel is `lowered` when it is first called. Whatever `run` calls goes to `define` at once.
     A size that an action gives lives in a row of the `frame`, beside a cell for its next value.
     """
 
@@ -70,9 +71,12 @@ class RunWriter:
         selections: Mapping[Task, Selection],
         memory: MemoryPlan,
         weights: Weights,
+        lowered: Callable[[Task], PrimFunc],
+        define: Callable[[str, PrimFunc], object],
     ) -> None:
         self._workload, self._selections = workload, selections
         self._memory, self._weights = memory, weights
+        self._lowered, self._define = lowered, define
         program = workload.program
         arrays = [*program.inputs, *(value for _, value in program.outputs)]
         self._own = {x: Buffer(x.name, [0], "int64") for x in arrays}
@@ -82,8 +86,7 @@ class RunWriter:
         self._profiling = Var("profiling")
         self._numbers = {step: number for number, step in enumerate(program.steps)}
         self._routines = Routines()
-        self._called: dict[str, PrimFunc] = {}
-        self._kernels: Mapping[str, PrimFunc] = {}
+        self._defined: set[str] = set()
         self._outer: dict[Value, Value] = {}  # what the inputs of bodies stand for
         actions = [part.action for part in program.all_parts() if isinstance(part, Act)]
         self._frame = Buffer("frame", [sum(len(action.sizes) for action in actions), 2], "int64")
@@ -92,9 +95,8 @@ class RunWriter:
         self._starts = Buffer("starts", [len(varying)], "int64")
         self._start_of = {offset: self._starts[place] for place, offset in enumerate(varying)}
 
-    def functions(self, kernels: Mapping[str, PrimFunc]) -> dict[str, PrimFunc]:
-        """`run`, and the forms of the lowered `kernels` that it calls."""
-        program, self._kernels = self._workload.program, kernels
+    def write(self) -> PrimFunc:
+        program = self._workload.program
         body = seq([self._lap(None), self._program(program), *self._reports(program)])
         if self._start_of:
             body = Allocate(self._starts, seq([*self._find_starts(), body]))
@@ -103,11 +105,9 @@ class RunWriter:
             body = Allocate(self._frame, rewrite(body, lambda stmt: map_expressions(stmt, load)))
         buffers = [self._weights.table, self._arena, self._blocks, self._tallies]
         params: list[Buffer | Var] = [*self._own.values(), *program.sizes, *buffers]
-        return (
-            self._called
-            | self._routines.functions
-            | {RUN: PrimFunc((*params, self._profiling), body)}
-        )
+        for name, routine in self._routines.functions.items():
+            self._define(name, routine)
+        return PrimFunc((*params, self._profiling), body)
 
     def _program(self, program: Program) -> Stmt:
         body: list[Stmt] = []
@@ -163,22 +163,28 @@ class RunWriter:
             if step.result in self._memory.blocks:
                 yield self._routines.reserve(self._block(step.result), bytes_of(step.result))
         names = {step: self._workload.task_of[step].name for step in wave}
-        parts = {s: form for s, name in names.items() if (form := in_parts(self._kernels[name]))}
+        kernels = {step: self._lowered(self._workload.task_of[step]) for step in wave}
+        parts = {step: form for step, kernel in kernels.items() if (form := in_parts(kernel))}
         if len(parts) < 2:
             parts = {}
         timed = []
         for step, name in names.items():
             if step in parts:
-                self._called[f"{name}.part"] = parts[step]
+                self._define_once(f"{name}.part", parts[step])
                 timed += [self._side_by_side([step]), self._lap(step)]
             else:
-                self._called[name] = self._kernels[name]
+                self._define_once(name, kernels[step])
                 timed += [self._call(step, name), self._lap(step)]
         if parts:
             alone = [self._call(step, name) for step, name in names.items() if step not in parts]
             yield If(self._profiling != 0, seq(timed), seq([*alone, self._side_by_side([*parts])]))
         else:
             yield from timed
+
+    def _define_once(self, name: str, func: PrimFunc) -> None:
+        if name not in self._defined:
+            self._defined.add(name)
+            self._define(name, func)
 
     def _lap(self, step: Step | None) -> Stmt:
         """When profiling, add the time since the last lap to a step's tallies, and its work."""

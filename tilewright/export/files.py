@@ -8,10 +8,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tilewright.codegen.linking import Binding, join_objects
 from tilewright.errors import ArgumentError, ModelError
 from tilewright.export.header import header_text
 from tilewright.export.interface import Routine, routines
-from tilewright.export.linking import Binding, join_objects
 from tilewright.export.routines import FIXED_ROUTINES, PUBLIC, function_prefix, library_ir
 from tilewright.export.weights import WeightsFile, is_weights_file
 from tilewright.runtime.abi import PARALLEL_FOR, RESET

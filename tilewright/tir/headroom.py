@@ -1,4 +1,4 @@
-"""Python's settings while the compiler works: a deeper stack, and fewer garbage collections."""
+"""Python's settings while the compiler works: for its stack, its collector and its threads."""
 
 import gc
 import sys
@@ -10,6 +10,7 @@ from tilewright.errors import ProgramError
 DEPTH = 1000  # levels of statements and expressions that every pass can descend
 FRAMES_PER_LEVEL = 10
 GC_THRESHOLD = 100_000  # passes make short-lived nodes, which counting references frees
+SWITCH_SECONDS = 1e-4  # the thread that runs LLVM waits this long for the GIL after each call
 
 
 class _Headroom(ContextDecorator):
@@ -23,7 +24,9 @@ class _Headroom(ContextDecorator):
         with self._turn:
             if not self._inside:
                 self._frames, self._thresholds = sys.getrecursionlimit(), gc.get_threshold()
+                self._switch_seconds = sys.getswitchinterval()
                 sys.setrecursionlimit(self._frames + DEPTH * FRAMES_PER_LEVEL)
+                sys.setswitchinterval(SWITCH_SECONDS)
                 gc.set_threshold(GC_THRESHOLD)
             self._inside += 1
 
@@ -32,6 +35,7 @@ class _Headroom(ContextDecorator):
             self._inside -= 1
             if not self._inside:
                 sys.setrecursionlimit(self._frames)
+                sys.setswitchinterval(self._switch_seconds)
                 gc.set_threshold(*self._thresholds)
         if isinstance(error, RecursionError):
             raise ProgramError(

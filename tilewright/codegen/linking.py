@@ -1,4 +1,4 @@
-"""Joining object files into one, as `ld -r` would, so that exporting needs no linker.
+"""Joining object files into one, as `ld -r` would, so that compiling and exporting need no linker.
 
 Sections are carried over as they are, and relocations are left for the final link. So this knows
 nothing of any architecture, and the exported code is the very code that Python runs.
