@@ -26,7 +26,7 @@ from tilewright.rpc.credentials import Token
 from tilewright.rpc.dialling import dial
 from tilewright.rpc.jobs import Runner
 from tilewright.rpc.messages import Description, Output, Outputs, RunKernel
-from tilewright.rpc.protocol import encode
+from tilewright.rpc.protocol import Piece, encode
 from tilewright.rpc.server import Limits, Server
 from tilewright.rpc.uploads import UploadCache
 from tilewright.runtime.abi import Signature
@@ -55,9 +55,10 @@ class Echo:
 
     async def run(self, run, timeout):
         await asyncio.sleep(self._seconds)
-        return encode(Outputs((run.job,)))
+        reply = encode(Outputs((run.job,)))
+        return Piece(memoryview(reply), len(reply))
 
-    def end_session(self):
+    def end_lease(self):
         pass
 
     def stop(self):
@@ -173,7 +174,7 @@ def main():
     with own_tracker() as (tracker, address, token):
         with command("serve", "--key", "real"), tw.rpc.open_pool("real") as pool:
             row("Overhead through a tracker on loopback", f"{overhead_ms(pool):.2f} ms")
-            start, weights = time.perf_counter(), np.ones(256 << 20, np.uint8)
+            weights, start = np.ones(256 << 20, np.uint8), time.perf_counter()
             pool.send(pool.offer(weights))
             rate = weights.nbytes / 1e6 / (time.perf_counter() - start)
             row("Upload through it, hashed at both ends", f"{rate:.0f} MB/s")

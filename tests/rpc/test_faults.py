@@ -1,15 +1,20 @@
 """One tuning run meets every fault of a farm, and loses nothing."""
 
 import asyncio
+import re
 import signal
+import time
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
 
 import tilewright as tw
+from tests.driver.networks import dense
 from tests.rpc import farms
 from tests.rpc.farms import Relay, built, is_running, until
 from tests.rpc.programs import GLUTTON, HANG, SEGFAULT
+from tilewright.driver import finals
 from tilewright.rpc import Pool
 from tilewright.rpc.client import Lease
 from tilewright.rpc.messages import Measured
@@ -115,3 +120,29 @@ def test_a_tuning_run_survives_its_devices_its_tracker_and_its_candidates(tmp_pa
     a, b = (np.random.default_rng(0).random(s, "float32") for s in ((512, 512), (512, 32)))
     tw.build(best.mod)(a, b, c := np.empty_like(b))
     np.testing.assert_allclose(c, a @ b, rtol=1e-4)
+
+
+@pytest.mark.parametrize("measurements", [0, 3])
+def test_a_model_tune_that_loses_its_only_device_says_so_and_keeps_its_records(
+    lab, tmp_path, monkeypatch, measurements
+):
+    pool_run, measured = Pool.run, []
+
+    def lose_the_device(pool, job, timeout, deadline, *patience):
+        if len(measured) == measurements:
+            server.process.kill()
+            server.process.wait()
+            deadline = time.monotonic()  # as when the wait has used up the budget
+        reply = pool_run(pool, job, timeout, deadline, *patience)
+        measured.extend([reply] * isinstance(reply, Measured))
+        return reply
+
+    monkeypatch.setattr(Pool, "run", lose_the_device)
+    monkeypatch.setattr(measure, "MIN_TIMEOUT_SECONDS", 120)
+    monkeypatch.setattr(finals, "DEVICE_PATIENCE_SECONDS", 10**6)  # it is not for a lost device
+    with farms.server(lab.address, "only", "lonely") as server:
+        server.after("serving")
+        result = tw.tune(dense()[0], budget=3000, database=tmp_path / "x.db", device="only")
+    assert re.search("lonely was lost|no device with the key 'only' is connected", str(result))
+    with Database(tmp_path / "x.db", create=False) as database:
+        assert any(record.seconds for record in database.records()) == bool(measurements)

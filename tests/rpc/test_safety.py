@@ -1,5 +1,6 @@
 """Tokens, TLS and bad input, against a tracker of the tests' own."""
 
+import asyncio
 import base64
 import random
 import socket
@@ -22,7 +23,7 @@ from tilewright.rpc.addresses import Address, tracker_address
 from tilewright.rpc.credentials import Token, dialler_context, listener_context, load_token
 from tilewright.rpc.messages import Description, Failed, Message, Stored
 from tilewright.rpc.protocol import LinkError, decode, encode
-from tilewright.rpc.socket_link import LENGTH
+from tilewright.rpc.socket_link import LENGTH, SocketLink, secured
 from tilewright.target import NAMED
 
 WRONG = "another secret of thirty-two characters"
@@ -210,7 +211,7 @@ def test_another_version_is_named_at_both_ends(lab, monkeypatch):
 
 
 VISIT = frame(protocol.Visit("me"))
-FETCH = frame(protocol.Ask(0, protocol.Fetch(0)))
+FETCH = frame(protocol.Ask(0, protocol.Fetch()))
 ACQUIRE = frame(protocol.Acquire(0, "none"))
 
 
@@ -239,6 +240,32 @@ def test_bad_input_closes_only_its_connection(lab, data, cause):
     status = lab.farm.status()
     assert (len(status.devices), status.queues, link.error) == (1, (), None)
     assert "Traceback" not in lab.tracker.log
+
+
+def test_a_write_to_a_peer_that_has_gone_harms_no_other_connection():
+    """OpenSSL has one queue of errors for a thread, and so for all of a tracker's connections."""
+
+    async def linked(listener):
+        near = socket.create_connection(listener.getsockname())
+        ends = secured(near, dialler_context()), secured(listener.accept()[0], context)
+        await asyncio.gather(*(end.wait_for_handshake() for end in ends))
+        return ends
+
+    async def scene(listener):
+        gone, forsaken = await linked(listener)
+        client, tracker = (SocketLink(end, "peer", 1e6) for end in await linked(listener))
+        with client.closing(), tracker.closing():
+            gone.close()
+            while not forsaken.closed():
+                forsaken.write(b"x")
+            receiving = asyncio.create_task(tracker.receive())
+            await asyncio.sleep(0)  # it finds nothing to read, and asks OpenSSL why
+            client.send(protocol.Survey())
+            return await receiving
+
+    context, _ = listener_context()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert asyncio.run(scene(listener)) == protocol.Survey()
 
 
 def test_the_decoder_gives_a_message_or_a_named_error():

@@ -14,8 +14,10 @@ import tilewright as tw
 from tests.rpc.farms import Kernels, Relay, X, until
 from tests.rpc.programs import DOUBLE, GLUTTON, HANG, LEAK, NAP, SEGFAULT, TRIPLE
 from tilewright.errors import RPCError
-from tilewright.rpc import NoDevice
-from tilewright.rpc.messages import Measured, Outputs
+from tilewright.rpc import NoDevice, client
+from tilewright.rpc.messages import Measured, Output, Outputs, RunKernel
+from tilewright.rpc.protocol import WINDOW, Ping
+from tilewright.script import from_source
 from tilewright.target import NAMED, host
 
 MIB = 1 << 20
@@ -159,6 +161,53 @@ def test_a_frozen_device_does_not_hold_a_job_past_its_deadline(lab, pool, kernel
     finally:
         lab.server.signal_all(signal.SIGCONT)
     assert isinstance(pool.run(job, 60), Measured)
+
+
+def test_past_its_deadline_a_long_job_waits_for_a_working_device_but_not_a_frozen_one(
+    lab, pool, kernels, monkeypatch
+):
+    nap = kernels.job(NAP, checked=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(client, "PING_SECONDS", 0.01)
+        lab.server.signal_all(signal.SIGSTOP)
+        try:
+            with pytest.raises(NoDevice, match="board stopped answering"):
+                pool.run(nap, 600, time.monotonic(), patience=600)
+            with pytest.raises(NoDevice, match="board stopped answering"):
+                pool.send(*kernels.uploads, deadline=time.monotonic())
+        finally:
+            lab.server.signal_all(signal.SIGCONT)
+    assert pool.loss == "board stopped answering"
+    monkeypatch.setattr(client, "MISSED_PINGS", 10**6)  # the machine may be busy
+    with lab.farm.request(lab.key) as session, ThreadPoolExecutor(1) as threads:
+        reply = threads.submit(pool.run, nap, 600, time.monotonic(), patience=600)
+        until(lambda: lab.farm.status().queues)
+        time.sleep(1.1 * client.LEAST_WAIT_SECONDS)
+        session.close()
+    assert isinstance(reply.result(), Outputs)
+    assert pool.loss is None
+
+
+def test_a_device_answers_pings_during_a_job(lab, monkeypatch):
+    monkeypatch.setattr(client, "PING_SECONDS", 0.01)
+    monkeypatch.setattr(client, "MISSED_PINGS", 10**6)
+    heard, deliver = [], client.Lease.deliver
+    monkeypatch.setattr(client.Lease, "deliver", lambda *x: (heard.append(x[1]), deliver(*x)))
+    with ThreadPoolExecutor(1) as threads, tw.rpc.open_pool(lab.key) as pool:
+        kernels = Kernels(pool)
+        threads.submit(pool.run, kernels.job(HANG), 1000, time.monotonic())
+        until(lambda: sum(getattr(each, "response", None) == Ping() for each in heard) > 2 * WINDOW)
+
+
+def test_a_reply_that_is_left_unread_does_not_reach_the_next_client(lab, pool, monkeypatch):
+    large = tw.build(from_source(DOUBLE.replace("8", str(MIB))), threads=1)
+    uploads = [pool.offer(np.full(MIB, n, "float32")) for n in (1, 0)]
+    arguments = uploads[0].stored, Output(uploads[1].stored, None)
+    job = RunKernel(large.object_file, large.target, large.signature(None), 1, arguments)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(client, "_filled", lambda *_: 1 / 0)
+        pool.run(job, 60)
+    assert pool.run(job, 60).arrays == (np.full(MIB, 2, "float32").tobytes(),)
 
 
 def test_closing_a_pool_ends_the_waits_of_other_threads_and_frees_the_device(lab):

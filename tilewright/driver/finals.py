@@ -37,7 +37,7 @@ PROFILE_SHARE = 0.05
 MIN_SEARCH_SECONDS = 10  # finals are as careful after a shorter search as after this
 MARGIN = 0.99  # a default is replaced only by what takes this share of its time, or less
 TIMEOUT_SECONDS = 600  # beyond the time that was asked for
-DEVICE_PATIENCE_SECONDS = 20  # even past the deadline: the finals are worth more than the budget
+DEVICE_PATIENCE_SECONDS = 20  # for a busy one, even past the deadline: the finals are worth that
 
 _Lineup = dict[Task, Record | None]  # None stands for the default
 _Times = dict[Task, dict[Record | None, float]]  # of one call
@@ -185,8 +185,9 @@ class Finals:
             if key not in self._uploads
         }
         self._uploads |= new
-        with suppress(NoDevice):  # as part of the build's time, if a device is free
-            self._devices.send(*new.values(), deadline=time.monotonic())
+        if not self._devices.loss:
+            with suppress(NoDevice):  # as part of the build's time, if a device is free
+                self._devices.send(*new.values(), deadline=time.monotonic())
         pieces = {key: self._uploads[key].stored for key in model.module.pieces}
         return _Build(lineup, ModelParts(model.manifest, pieces))
 
@@ -231,8 +232,7 @@ class Finals:
             seconds,
             quantized=any(value.op is quantize for value in self._workload.graph.values()),
         )
-        patience = max(deadline, time.monotonic() + DEVICE_PATIENCE_SECONDS)
-        reply = self._devices.run(job, seconds + TIMEOUT_SECONDS, patience)
+        reply = self._devices.run(job, seconds + TIMEOUT_SECONDS, deadline, DEVICE_PATIENCE_SECONDS)
         if not isinstance(reply, Profiles | Failed):
             raise RPCError(f"the device answered a profile with {type(reply).__name__}")
         return reply

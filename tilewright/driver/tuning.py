@@ -124,7 +124,7 @@ def tune(
         records = stack.enter_context(Database(database, create=True, deadline=started + budget))
         builders = building.enter_context(open_builders(cluster))
         devices = stack.enter_context(open_pool(device))
-        there = devices.target(target)
+        there = devices.target(target, started + budget)
         threads = thread_count(devices.description.threads if threads is None else threads)
         threads = 1 if there.gpu else threads
         run = Run(device=there.identity, threads=threads, name="", budget=budget, tasks=[])
@@ -223,7 +223,7 @@ class _Tuning:
                 self.database.crown([(winner := min(times, key=times.__getitem__)).record])
                 summary.tuned = times[winner]
                 summary.untuned = times.get(arm.default) if arm.default else None
-            else:
+            if not times or self.devices.loss:
                 warnings.warn("\n".join(session.problems()), stacklevel=3)
         return best()
 

@@ -8,7 +8,7 @@ import os
 import socket
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ import numpy as np
 from tilewright.errors import RPCError
 from tilewright.rpc.background import NoDevice
 from tilewright.rpc.link import Dial, Link
-from tilewright.rpc.messages import Failed, Message, Stored
+from tilewright.rpc.messages import Failed, Message, Stored, bytes_of
 from tilewright.rpc.protocol import (
     PIECE_BYTES,
     WINDOW,
@@ -30,6 +30,7 @@ from tilewright.rpc.protocol import (
     LinkError,
     Missing,
     Piece,
+    Ping,
     Put,
     Refused,
     Release,
@@ -42,11 +43,12 @@ from tilewright.rpc.protocol import (
     Visit,
     unexpected,
 )
-from tilewright.runtime.arrays import Array
+from tilewright.runtime.arrays import Array, allocator
 
 LEAST_WAIT_SECONDS = 1  # for a device, even past a deadline, so that a free one is always had
 JOINING_SECONDS = 5  # for a key's first device, which may be just starting
 FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.5
+PING_SECONDS, MISSED_PINGS = 0.25, 8
 _Expected = TypeVar("_Expected", bound=Message)
 
 
@@ -54,7 +56,7 @@ class Upload:
     """An array that jobs can name by `stored`. It must not change while this object lives."""
 
     def __init__(self, array: Array) -> None:
-        self.data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        self.data = bytes_of(array)
         self.stored = Stored(hashlib.sha256(self.data).hexdigest(), array.shape, array.dtype.name)
 
 
@@ -68,10 +70,13 @@ class Lease:
         self._inbox: asyncio.Queue[Message | LinkError] = asyncio.Queue()
         self._ending: LinkError | None = None
         self._turn = asyncio.Lock()
+        self._spare = deque[Array](maxlen=1)
+        self._watch: asyncio.TimerHandle | None = None
+        self._missed_pings, self._pinged = 0, False
 
     async def run(
         self, job: bytes, uploads: Iterable[Upload], timeout: float | None, session: bool = False
-    ) -> bytes | Failed:
+    ) -> memoryview | Failed:
         """Send what the device lacks of `uploads`, run an encoded job, and fetch its reply."""
         data = {upload.stored.key: upload.data for upload in uploads}
         body: bytes | Stored = job
@@ -90,15 +95,40 @@ class Lease:
                 self.release()  # that is how a job is stopped
                 raise
 
-    def release(self) -> None:
+    def watch(self, deadline: float) -> None:
+        """From `deadline` on, end as soon as the device is silent. Heartbeats take far longer."""
+        self._ping_in(deadline - time.monotonic() - MISSED_PINGS * PING_SECONDS)
+
+    def _ping_in(self, seconds: float) -> None:
+        if self._ending is None:
+            self._watch = asyncio.get_running_loop().call_later(
+                max(seconds, PING_SECONDS), self._ping
+            )
+
+    def _ping(self) -> None:
+        if not self._pinged:
+            self._pinged = True
+            self._connection.link.send(Ask(self._number, Ping()))
+        self._missed_pings += 1
+        if self._missed_pings > MISSED_PINGS:
+            self.release(LinkError("silent", f"{self.granted.device.name} stopped answering"))
+        self._ping_in(0)
+
+    def release(self, reason: LinkError | None = None) -> None:
         if self._ending is None:
             self._connection.link.send(Release(self._number))
-            self.end(LinkError("closed", "the device was given back"))
+            self.end(reason or LinkError("closed", "the device was given back"))
 
     def deliver(self, message: Message) -> None:
-        self._inbox.put_nowait(message)
+        self._missed_pings = 0
+        if isinstance(message, Answer) and isinstance(message.response, Ping):
+            self._pinged = False
+        else:
+            self._inbox.put_nowait(message)
 
     def end(self, error: LinkError) -> None:
+        if self._watch:
+            self._watch.cancel()
         self._ending = error
         self._inbox.put_nowait(error)
         del self._connection.leases[self._number]
@@ -110,25 +140,39 @@ class Lease:
             raise LinkError(message.cause, message.message)
         return _as(kind, message)
 
-    async def _ask(self, requests: Iterable[Request]) -> list[Response]:
-        """The responses in order, with several requests on their way at once."""
-        responses: list[Response] = []
-        sent = 0
+    async def _responses(self, requests: Iterable[Request]) -> AsyncIterator[Response]:
+        """In order, with as many requests on their way at once as leave room for a ping."""
+        unanswered = 0
         for request in requests:
-            if sent - len(responses) == WINDOW:
-                responses.append((await self.expect(Answer)).response)
             self._connection.link.send(Ask(self._number, request))
-            sent += 1
-        while len(responses) < sent:
-            responses.append((await self.expect(Answer)).response)
+            if (unanswered := unanswered + 1) == WINDOW - 1:
+                unanswered -= 1
+                yield (await self.expect(Answer)).response
+        for _ in range(unanswered):
+            yield (await self.expect(Answer)).response
+
+    async def _ask(self, requests: Iterable[Request]) -> list[Response]:
+        responses = [response async for response in self._responses(requests)]
         if refusal := next((each for each in responses if isinstance(each, Refused)), None):
             raise RPCError(f"{self.granted.device.name} refused the job: {refusal.message}")
         return responses
 
-    async def _fetch(self, response: Response) -> bytes:
+    async def _fetch(self, response: Response) -> memoryview:
+        """Each piece goes to its place as it comes."""
         first = _as(Piece, response)
-        rest = await self._ask(map(Fetch, range(PIECE_BYTES, first.total, PIECE_BYTES)))
-        return b"".join(_as(Piece, piece).data for piece in (first, *rest))
+        reply = allocator([first.total], np.uint8, self._spare)().data
+        rest = _filled(reply, first)
+        async for each in self._responses(Fetch() for _ in range(0, len(rest), PIECE_BYTES)):
+            rest = _filled(rest, _as(Piece, each))
+        return reply
+
+
+def _filled(room: memoryview, piece: Piece) -> memoryview:
+    """What is left of `room` after `piece`."""
+    if len(piece.data) != min(len(room), PIECE_BYTES):
+        raise unexpected(piece)
+    room[:PIECE_BYTES] = piece.data
+    return room[PIECE_BYTES:]
 
 
 def _as(kind: type[_Expected], message: Message) -> _Expected:

@@ -3,8 +3,10 @@
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
+import numpy as np
 
 from tilewright.runtime.abi import Signature
+from tilewright.runtime.arrays import Array
 from tilewright.runtime.manifest import Manifest
 from tilewright.target import Target
 
@@ -21,6 +23,11 @@ class Stored(Message, frozen=True):
     key: Digest
     shape: tuple[int, ...]
     dtype: str
+
+
+def bytes_of(array: Array) -> memoryview:
+    """An array's cells as they travel."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 class Output(Message, frozen=True):

@@ -5,6 +5,8 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -12,7 +14,7 @@ import msgspec
 
 from tilewright.errors import ArgumentError, DeviceError, RPCError
 from tilewright.rpc.background import NoDevice
-from tilewright.rpc.client import Upload
+from tilewright.rpc.client import LEAST_WAIT_SECONDS, Lease, Upload
 from tilewright.rpc.messages import Describe, Description, Failed, Job, Message, Reply, Stored
 from tilewright.rpc.protocol import Join, LinkError, checked_seconds, decode_reply, encode
 from tilewright.rpc.server import this_machine
@@ -46,10 +48,11 @@ class Pool:
         self.description = devices[0].description
         self.width = len(devices)  # how many jobs can usefully be in flight now
         self.shares_cores = any(device.machine == self._machine for device in devices)
+        self.loss: str | None = None  # how a device was lost, if none has answered since
         self._offered: WeakValueDictionary[int, Upload] = WeakValueDictionary()
         self._offering = threading.Lock()
 
-    def target(self, name: Target | str | None) -> Target:
+    def target(self, name: Target | str | None, deadline: float | None = None) -> Target:
         """What a name means on these devices. They must be able to run its code."""
         own = self.description.target
         if name in HOST_NAMES:
@@ -60,7 +63,7 @@ class Pool:
             if missing := own.lacks(named):
                 raise ArgumentError(f"{own.cpu} lacks {', '.join(missing)} of {named.cpu}")
             return named
-        reply = self.run(Describe(str(name)), PATIENCE_SECONDS)
+        reply = self.run(Describe(str(name)), PATIENCE_SECONDS, deadline, PATIENCE_SECONDS)
         if not isinstance(reply, Description):
             raise DeviceError(reply.message if isinstance(reply, Failed) else "it has no such GPU")
         return reply.target
@@ -76,15 +79,19 @@ class Pool:
         """Let arrays travel now, to the device that the next job is likeliest to get."""
         self._farm.background.call(self._run(encode(Describe()), list(uploads), None, deadline))
 
-    def run(self, job: Job, timeout: float, deadline: float | None = None) -> Reply:
+    def run(
+        self, job: Job, timeout: float, deadline: float | None = None, patience: float = 0
+    ) -> Reply:
         """The reply to `job`, whose `timeout` starts when a device has all that it needs.
 
         When a device or the tracker is lost the job is run again, so `Failed` means that the job
         itself is at fault. `deadline`, on the monotonic clock, bounds the wait for a device,
-        and for one that has stopped answering but has not yet missed its heartbeats.
+        and for one that has stopped answering but has not yet missed its heartbeats. Devices that
+        are only busy with others' jobs are waited for `patience` seconds, even past it.
         """
         timeout, uploads = checked_seconds(timeout, "a timeout"), self._uploads(job)
-        outcome = self._farm.background.call(self._run(encode(job), uploads, timeout, deadline))
+        running = self._run(encode(job), uploads, timeout, deadline, patience)
+        outcome = self._farm.background.call(running)
         return outcome if isinstance(outcome, Failed) else decode_reply(_REPLIES, outcome)
 
     def _uploads(self, job: Job) -> list[Upload]:
@@ -100,27 +107,57 @@ class Pool:
         raise RPCError("the job names an array that was not offered")
 
     async def _run(
-        self, job: bytes, uploads: list[Upload], timeout: float | None, deadline: float | None
-    ) -> bytes | Failed:
+        self,
+        job: bytes,
+        uploads: list[Upload],
+        timeout: float | None,
+        deadline: float | None,
+        patience: float = 0,
+    ) -> memoryview | Failed:
         for _ in range(MAX_LOSSES):
             wait = PATIENCE_SECONDS if deadline is None else deadline - time.monotonic()
-            lease = await self._farm.client.lease(self._key, self._kind, self._priority, None, wait)
+            lease = await self._lease(wait, patience)
             self.width = max(lease.granted.alike, 1)
             self.shares_cores |= lease.granted.device.machine == self._machine
-            patience = None
-            if timeout is not None and deadline is not None:
-                patience = max(timeout, deadline - time.monotonic()) + OVERDUE_SECONDS
+            allowed = None
+            if deadline is not None:
+                lease.watch(deadline)
+                allowed = timeout and max(timeout, deadline - time.monotonic()) + OVERDUE_SECONDS
             try:
-                async with asyncio.timeout(patience):
-                    return await lease.run(job, uploads, timeout)
+                async with asyncio.timeout(allowed):
+                    outcome = await lease.run(job, uploads, timeout)
+                self.loss = None
+                return outcome
             except TimeoutError:
                 name = lease.granted.device.name
                 raise NoDevice(f"{name} had not answered when the time ran out") from None
             except LinkError as error:
-                loss = error
+                self.loss = str(error)
+                if error.cause == "silent" and deadline is not None and time.monotonic() > deadline:
+                    raise NoDevice(self.loss) from None
             finally:
                 lease.release()
-        raise NoDevice(f"one job lost its device {MAX_LOSSES} times. The last time, {loss}")
+        raise NoDevice(f"one job lost its device {MAX_LOSSES} times. The last time, {self.loss}")
+
+    async def _lease(self, wait: float, patience: float) -> Lease:
+        lease = partial(self._farm.client.lease, self._key, self._kind, self._priority, None)
+        try:
+            return await lease(wait)
+        except NoDevice:
+            if not await self._is_connected():
+                self.loss = self.loss or f"no device with the key {self._key!r} is connected"
+                raise NoDevice(self.loss) from None
+            if patience <= max(wait, 0):
+                raise
+        return await lease(patience - max(wait, 0))
+
+    async def _is_connected(self) -> bool:
+        """Whether the tracker answers, and has one of these devices."""
+        with suppress(TimeoutError, LinkError):
+            async with asyncio.timeout(LEAST_WAIT_SECONDS):
+                devices = [each.device for each in (await self._farm.client.status()).devices]
+                return any((each.key, each.kind) == (self._key, self._kind) for each in devices)
+        return False
 
 
 def _stored_in(values: Iterable[object]) -> Iterator[Stored]:

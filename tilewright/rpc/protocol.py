@@ -173,7 +173,11 @@ class Put(Message, frozen=True):
 
 
 class Fetch(Message, frozen=True):
-    offset: Count
+    """Send the next piece of the reply."""
+
+
+class Ping(Message, frozen=True):
+    """A device sends it back at once, even during a job."""
 
 
 class Missing(Message, frozen=True):
@@ -199,8 +203,8 @@ class Refused(Message, frozen=True):
     message: Text
 
 
-Request: TypeAlias = Run | Put | Fetch
-Response: TypeAlias = Missing | Taken | Piece | Failed | Refused
+Request: TypeAlias = Run | Put | Fetch | Ping
+Response: TypeAlias = Missing | Taken | Piece | Failed | Refused | Ping
 
 
 class Ask(Message, frozen=True):
@@ -231,7 +235,7 @@ def decode(data: bytes) -> Message:
     return message
 
 
-def decode_reply(decoder: "msgspec.msgpack.Decoder[_Reply]", data: bytes) -> _Reply:
+def decode_reply(decoder: "msgspec.msgpack.Decoder[_Reply]", data: memoryview) -> _Reply:
     try:
         return decoder.decode(data)
     except DECODING_ERRORS as error:

@@ -16,17 +16,16 @@ import psutil
 from tilewright.errors import ArgumentError, RPCError
 from tilewright.rpc.jobs import KEPT_BYTES
 from tilewright.rpc.link import Dial, Link
-from tilewright.rpc.messages import Description
+from tilewright.rpc.messages import Description, Message
 from tilewright.rpc.protocol import (
     MAX_TEXT,
-    PIECE_BYTES,
     Answer,
     Ask,
-    Fetch,
     Join,
     LinkError,
     Missing,
     Piece,
+    Ping,
     Put,
     Refused,
     Release,
@@ -64,7 +63,8 @@ class Limits:
 class Worker(Protocol):
     async def start(self) -> Description: ...
     async def run(self, run: Run, timeout: float) -> Outcome: ...
-    def end_session(self) -> None: ...
+    async def fetch(self) -> Piece: ...
+    def end_lease(self) -> None: ...
     def stop(self) -> None: ...
 
 
@@ -75,7 +75,6 @@ class Server:
         self.key, self.name = checked_name(key, "a key"), checked_name(name, "a device's name")
         self.worker, self._cache, self._limits = worker, cache, limits
         self._identity = secrets.token_hex(8), ", ".join(sorted(_gpus()))[:MAX_TEXT], this_machine()
-        self._reply = memoryview(b"")  # of the latest job, until all of it has been fetched
 
     async def run(self, dial: Dial) -> None:
         """Serve for ever, joining again after each loss. Only a bad set-up is an error."""
@@ -114,21 +113,23 @@ class Server:
             elif not isinstance(first, Release):
                 raise unexpected(first)
 
-    async def _serve_lease(self, link: Link, first: Ask) -> None:
+    async def _serve_lease(self, link: Link, message: Message) -> None:
         """Answer in order, while listening for the lease's end, which stops the job under way."""
         asks: asyncio.Queue[Ask] = asyncio.Queue()
-        asks.put_nowait(first)
         answering = asyncio.create_task(self._answer_each(link, asks))
         try:
-            while isinstance(message := await link.receive(), Ask):
-                asks.put_nowait(message)
+            while isinstance(message, Ask):
+                if isinstance(message.request, Ping):
+                    link.send(Answer(message.lease, message.request))
+                else:
+                    asks.put_nowait(message)
+                message = await link.receive()
             if not isinstance(message, Release):
                 raise unexpected(message)
         finally:
             answering.cancel()
             await asyncio.wait([answering])
-            self._reply = memoryview(b"")
-            self.worker.end_session()
+            self.worker.end_lease()
 
     async def _answer_each(self, link: Link, asks: asyncio.Queue[Ask]) -> None:
         while True:
@@ -149,8 +150,7 @@ class Server:
             case Put():
                 self._cache.put(request.key, request.offset, request.data)
                 return Taken()
-            case Fetch():
-                return self._piece(request.offset)
+        return await self.worker.fetch()
 
     async def _run(self, run: Run) -> Response:
         limits = self._limits
@@ -161,17 +161,7 @@ class Server:
             )
         if missing := self._cache.missing(run.needs):
             return Missing(missing)
-        outcome = await self.worker.run(run, min(run.timeout or limits.seconds, limits.seconds))
-        if not isinstance(outcome, bytes):
-            return outcome
-        self._reply = memoryview(outcome)
-        return self._piece(0)
-
-    def _piece(self, offset: int) -> Piece:
-        piece = Piece(self._reply[offset : offset + PIECE_BYTES], len(self._reply))
-        if offset + PIECE_BYTES >= len(self._reply):
-            self._reply = memoryview(b"")
-        return piece
+        return await self.worker.run(run, min(run.timeout or limits.seconds, limits.seconds))
 
 
 @contextmanager

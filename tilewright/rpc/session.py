@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
-import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -18,7 +17,7 @@ from tilewright.rpc import session_jobs as jobs
 from tilewright.rpc.background import Background
 from tilewright.rpc.client import Lease, Upload
 from tilewright.rpc.messages import Failed, ModelParts, Stored
-from tilewright.rpc.protocol import decode_reply, encode
+from tilewright.rpc.protocol import encode
 from tilewright.rpc.session_jobs import Held, Repeats, SessionJob, SessionReply
 from tilewright.runtime.abi import Parameter, Signature
 from tilewright.runtime.arrays import Array, as_array, numpy_dtype
@@ -31,8 +30,6 @@ from tilewright.runtime.threads import thread_count
 
 if TYPE_CHECKING:
     from tilewright.build import BuiltModule
-
-_REPLIES = msgspec.msgpack.Decoder(SessionReply)
 
 
 class Session:
@@ -109,7 +106,7 @@ class Session:
         outcome = self._background.call(self._lease.run(request, uploads, self._timeout, True))
         if isinstance(outcome, Failed):
             raise RPCError(f"on {self.name}: {outcome.message}")
-        return decode_reply(_REPLIES, outcome)
+        return SessionReply.parse(outcome)
 
     def new_handle(self) -> "_Handle":
         handle = _Handle(next(self._handles))
@@ -140,8 +137,7 @@ class RemoteArray:
         self.held = self._handle.held
 
     def numpy(self) -> Array:
-        (contents,) = self.session.run(jobs.ReadArray(self.held)).arrays.values()
-        return contents.array()
+        return self.session.run(jobs.ReadArray(self.held)).arrays[""]
 
     def copyfrom(self, value: object) -> None:
         host = as_array(value, "the array", self.dtype)
@@ -171,8 +167,8 @@ class RemoteModule:
 
     def __call__(self, *arguments: object) -> None:
         signature = self._built.signature(self._chosen)
-        for place, contents in self._call(signature, arguments, None).arrays.items():
-            _host_array(arguments[int(place)], place)[...] = contents.array()
+        for place, written in self._call(signature, arguments, None).arrays.items():
+            _host_array(arguments[int(place)], place)[...] = written
 
     def time_evaluator(
         self,
@@ -236,7 +232,7 @@ class RemoteModel:
 
     def run_tensors(self, inputs: Inputs) -> dict[str, Array]:
         """`run`, with sequences and optionals left as the tensors that stand for them."""
-        return {name: each.array() for name, each in self._call(inputs, None).arrays.items()}
+        return dict(self._call(inputs, None).arrays)
 
     def profile(self, inputs: Inputs) -> list[float]:
         """Run once, and give the seconds that each step took."""
@@ -273,8 +269,7 @@ class RemoteState:
         self.restore({})
 
     def read(self) -> dict[str, Array]:
-        arrays = self._session.run(jobs.ReadState(self._model.held)).arrays
-        return {name: each.array() for name, each in arrays.items()}
+        return dict(self._session.run(jobs.ReadState(self._model.held)).arrays)
 
     def restore(self, values: Mapping[str, object]) -> None:
         uploads: list[Upload] = []

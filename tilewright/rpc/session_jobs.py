@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -9,9 +10,10 @@ import msgspec
 import numpy as np
 
 from tilewright.errors import RPCError
-from tilewright.rpc.messages import Message, ModelParts, Stored
+from tilewright.rpc.messages import Message, ModelParts, Stored, bytes_of
+from tilewright.rpc.protocol import decode_reply, encode
 from tilewright.rpc.store import Store
-from tilewright.runtime.abi import Signature
+from tilewright.runtime.abi import ALIGNMENT, Signature
 from tilewright.runtime.arrays import Array, numpy_dtype, on_huge_pages
 from tilewright.runtime.benchmark import ModelTimes, repeatable, time_model
 from tilewright.runtime.function import Functions, time_calls
@@ -21,6 +23,10 @@ from tilewright.runtime.module import Module
 from tilewright.target import Target
 
 _Kept = TypeVar("_Kept")
+_LENGTH_BYTES = 4
+_HEADS = msgspec.msgpack.Decoder(
+    tuple[dict[str, tuple[tuple[int, ...], str]], tuple[float, ...], ModelTimes | None]
+)
 
 
 class Held(Message, frozen=True):
@@ -106,24 +112,33 @@ class InSession(Message, frozen=True):
     dropped: tuple[int, ...]  # the handles that the client no longer has
 
 
-class Contents(Message, frozen=True):
-    shape: tuple[int, ...]
-    dtype: str
-    data: memoryview
+@dataclass(frozen=True)
+class SessionReply:
+    """It travels as a length, a head, and the cells of each array, so that none is copied."""
 
-    @classmethod
-    def of(cls, array: Array) -> "Contents":
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        return cls(array.shape, array.dtype.name, data)
-
-    def array(self) -> Array:
-        return np.frombuffer(self.data, numpy_dtype(self.dtype)).reshape(self.shape).copy()
-
-
-class SessionReply(Message, frozen=True):
-    arrays: dict[str, Contents] = msgspec.field(default_factory=dict)
+    arrays: Mapping[str, Array] = field(default_factory=dict)
     seconds: tuple[float, ...] = ()
     benchmark: ModelTimes | None = None
+
+    def parts(self) -> list[bytes | memoryview]:
+        forms = {name: (array.shape, array.dtype.name) for name, array in self.arrays.items()}
+        head = encode((forms, self.seconds, self.benchmark))
+        parts: list[bytes | memoryview] = [len(head).to_bytes(_LENGTH_BYTES) + head]
+        for array in self.arrays.values():
+            parts += [bytes(-len(parts[-1]) % ALIGNMENT), bytes_of(array)]
+        return parts
+
+    @classmethod
+    def parse(cls, data: memoryview) -> "SessionReply":
+        """Its arrays lie in `data`."""
+        end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES])
+        forms, seconds, benchmark = decode_reply(_HEADS, data[_LENGTH_BYTES:end])
+        arrays = {}
+        for name, (shape, dtype) in forms.items():
+            start = end + -end % ALIGNMENT
+            cells = np.frombuffer(data[start:], numpy_dtype(dtype), math.prod(shape))
+            arrays[name], end = cells.reshape(shape), start + cells.nbytes
+        return cls(arrays, seconds, benchmark)
 
 
 class SessionRunner:
@@ -138,7 +153,7 @@ class SessionRunner:
             case NewArray():
                 self._held[job.array.handle] = self._new_array(job)
             case ReadArray():
-                return _arrays({"": self._get(job.array, np.ndarray)})
+                return SessionReply({"": self._get(job.array, np.ndarray)})
             case LoadLibrary():
                 self._held[job.library.handle] = Functions(job.code, job.target)
             case CallFunction():
@@ -152,7 +167,7 @@ class SessionRunner:
             case CallModel():
                 return self._call_model(job)
             case ReadState():
-                return _arrays(self._get(job.model, Model).state.read())
+                return SessionReply(self._get(job.model, Model).state.read())
             case RestoreState():
                 self._get(job.model, Model).state.restore(self._values(job.values))
         return SessionReply()
@@ -185,7 +200,7 @@ class SessionRunner:
             timing = function.time(arguments, *msgspec.structs.astuple(job.repeats))
             return SessionReply(seconds=timing.results)
         function(*arguments)
-        return _arrays({
+        return SessionReply({
             str(place): arguments[place]
             for place, parameter in enumerate(job.signature.parameters)
             if parameter.written and isinstance(job.arguments[place], Stored)
@@ -201,11 +216,7 @@ class SessionRunner:
             case Benchmark():
                 times = time_model(model, inputs, timing.seconds, timing.profile)
                 return SessionReply(benchmark=times)
-        return _arrays(model.run_tensors(inputs))
-
-
-def _arrays(arrays: Mapping[str, Array]) -> SessionReply:
-    return SessionReply({name: Contents.of(array) for name, array in arrays.items()})
+        return SessionReply(model.run_tensors(inputs))
 
 
 def _timed(call: Callable[[], object], repeats: Repeats) -> SessionReply:

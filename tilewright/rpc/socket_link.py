@@ -6,16 +6,28 @@ import ssl
 import struct
 from contextlib import suppress
 
+import msgspec
 from tornado.iostream import IOStream, SSLIOStream, StreamBufferFullError
 
 from tilewright.rpc.link import Link
 from tilewright.rpc.messages import Message
-from tilewright.rpc.protocol import MAX_MESSAGE_BYTES, Heartbeat, LinkError, decode, encode
+from tilewright.rpc.protocol import MAX_MESSAGE_BYTES, Heartbeat, LinkError, decode
 
 LENGTH = struct.Struct(">I")
 MISSED_HEARTBEATS = 5
 MAX_BACKLOG_BYTES = 256 << 20  # written to a peer, and not yet taken
 FRAMES_PER_TURN = 32  # after which a busy link lets the others run
+
+RECORD_BYTES = 16 << 10  # the most that one read of TLS gives
+_encode_into = msgspec.msgpack.Encoder().encode_into
+
+
+class _SecureStream(SSLIOStream):
+    def close_fd(self) -> None:
+        # From Python 3.13, a failed write leaves its error in OpenSSL's queue, which is the whole
+        # thread's: each other connection's next read would fail with it. A new session empties it.
+        self.socket.context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), self.socket.server_side)
+        super().close_fd()
 
 
 def secured(connection: socket.socket, context: ssl.SSLContext) -> SSLIOStream:
@@ -23,7 +35,8 @@ def secured(connection: socket.socket, context: ssl.SSLContext) -> SSLIOStream:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listening = context.protocol == ssl.PROTOCOL_TLS_SERVER
     wrapped = context.wrap_socket(connection, listening, do_handshake_on_connect=False)
-    return SSLIOStream(wrapped, ssl_options=context)  # or it would load the system's authorities
+    # Without `ssl_options` it would load the system's authorities.
+    return _SecureStream(wrapped, ssl_options=context, read_chunk_size=RECORD_BYTES)
 
 
 class SocketLink(Link):
@@ -47,10 +60,11 @@ class SocketLink(Link):
             self.send(Heartbeat())
 
     def send(self, message: Message) -> None:
-        data = encode(message)
+        _encode_into(message, frame := bytearray(), LENGTH.size)
+        LENGTH.pack_into(frame, 0, len(frame) - LENGTH.size)
         try:
             with suppress(OSError):
-                self._stream.write(LENGTH.pack(len(data)) + data)
+                self._stream.write(memoryview(frame))
         except StreamBufferFullError:
             self.close(LinkError("backlog", "the other end does not read what it is sent"))
 

@@ -14,15 +14,16 @@ from typing import TypeAlias
 import msgspec
 import psutil
 
+from tilewright.errors import RPCError
 from tilewright.rpc import credentials
 from tilewright.rpc.messages import Describe, Description, Failed
-from tilewright.rpc.protocol import LinkError, Refused, Run, encode
+from tilewright.rpc.protocol import PIECE_BYTES, LinkError, Piece, Refused, Run, encode
 from tilewright.rpc.worker import HEADER, Frame
 
 PREPARING_SECONDS = 300  # for starting, and for reading a job's arrays from a slow disk
 TICK_SECONDS = 0.25
 SUSPENSION_SECONDS = 2  # that a stopped worker is waited for
-Outcome: TypeAlias = bytes | Failed | Refused  # the bytes are an encoded reply
+Outcome: TypeAlias = Piece | Failed | Refused  # the piece is the first of the reply
 _decode_problem = msgspec.msgpack.Decoder(Failed | Refused).decode
 
 
@@ -39,14 +40,14 @@ class Supervisor:
         if self._child is None:
             self._child = _Child(self._arguments)
             outcome = await self._attempt(Run(encode(Describe()), {}, None), PREPARING_SECONDS)
-            if not isinstance(outcome, bytes):
+            if not isinstance(outcome, Piece):
                 self.stop()
                 raise LinkError("broken", f"the worker does not start: {outcome.message}")
-            self._description = msgspec.msgpack.decode(outcome, type=Description)
+            self._description = msgspec.msgpack.decode(outcome.data, type=Description)
         return self._description
 
     async def run(self, run: Run, timeout: float) -> Outcome:
-        if run.session and self._used and not self._in_session:
+        if self._is_sending or (run.session and self._used and not self._in_session):
             self.stop()
         await self.start()
         self._used, self._in_session = True, run.session
@@ -63,9 +64,22 @@ class Supervisor:
         self._used = True
         return await self._attempt(run, timeout)
 
-    def end_session(self) -> None:
-        if self._in_session:
+    async def fetch(self) -> Piece:
+        """The next piece of the reply. The worker holds the rest, so the server never does."""
+        if not (self._child and self._child.unsent):
+            raise RPCError("no reply is left to fetch")
+        try:
+            return await self._child.piece()
+        except (EOFError, OSError) as error:
+            raise LinkError("broken", f"the worker {self._child.ending()} as it replied") from error
+
+    def end_lease(self) -> None:
+        if self._in_session or self._is_sending:
             self.stop()
+
+    @property
+    def _is_sending(self) -> bool:
+        return self._child is not None and self._child.unsent > 0
 
     def stop(self) -> None:
         child, self._child = self._child, None
@@ -104,6 +118,7 @@ class _Child:
             )
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self.was_suspended = False  # during the latest job
+        self.unsent = self._total = 0  # bytes of the latest reply
 
     async def exchange(self, run: Run, timeout: float) -> Outcome:
         if self._streams is None:
@@ -114,10 +129,17 @@ class _Child:
         kind, size = await self._header(reader, PREPARING_SECONDS)
         if kind == Frame.STARTED:
             kind, size = await self._header(reader, timeout)
-        async with asyncio.timeout(PREPARING_SECONDS):
-            data = await reader.readexactly(size)
-        outcome: Outcome = data if kind == Frame.REPLY else _decode_problem(data)
+        self.unsent = self._total = size
+        first = await self.piece()
+        outcome: Outcome = first if kind == Frame.REPLY else _decode_problem(first.data)
         return outcome
+
+    async def piece(self) -> Piece:
+        assert self._streams
+        async with asyncio.timeout(PREPARING_SECONDS):
+            data = await self._streams[0].readexactly(min(self.unsent, PIECE_BYTES))
+        self.unsent -= len(data)
+        return Piece(memoryview(data), self._total)
 
     async def _header(self, reader: asyncio.StreamReader, seconds: float) -> tuple[int, int]:
         """Ticks are counted, not seconds, so a device that was frozen does not blame the job."""

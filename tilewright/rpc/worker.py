@@ -12,7 +12,7 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -65,25 +65,28 @@ class _Worker:
     def __init__(self, store: Store) -> None:
         self._store, self._runner, self._session = store, Runner(store.array), SessionRunner(store)
 
-    def frames(self, run: Run) -> Iterator[tuple[Frame, bytes]]:
+    def frames(self, run: Run) -> Iterator[tuple[Frame, Sequence[bytes | memoryview]]]:
         try:
             encoded = self._store.read(run.job).data if isinstance(run.job, Stored) else run.job
             job = _decode_job(encoded)
         except DECODING_ERRORS as error:
-            yield Frame.PROBLEM, encode(Refused(f"the job is malformed: {error}"[:MAX_TEXT]))
+            yield Frame.PROBLEM, [encode(Refused(f"the job is malformed: {error}"[:MAX_TEXT]))]
             return
         try:
             if not isinstance(job, InSession):
                 self._store.keep(run.needs)
             if isinstance(job, RunKernel) and job.target.gpu:
                 local_gpu(job.target.gpu.api)  # a driver takes seconds to start
-            yield Frame.STARTED, b""
-            reply = self._session.run(job) if isinstance(job, InSession) else self._runner.run(job)
-            yield Frame.PROBLEM if isinstance(reply, Failed) else Frame.REPLY, encode(reply)
+            yield Frame.STARTED, []
+            if isinstance(job, InSession):
+                yield Frame.REPLY, self._session.run(job).parts()
+            else:
+                reply = self._runner.run(job)
+                yield Frame.PROBLEM if isinstance(reply, Failed) else Frame.REPLY, [encode(reply)]
         except Error as error:
-            yield Frame.PROBLEM, encode(Failed("error", str(error)[:MAX_FAILURE_TEXT]))
+            yield Frame.PROBLEM, [encode(Failed("error", str(error)[:MAX_FAILURE_TEXT]))]
         except MemoryError:
-            yield Frame.PROBLEM, encode(Failed("error", "out of memory"))
+            yield Frame.PROBLEM, [encode(Failed("error", "out of memory"))]
 
 
 def main() -> None:
@@ -94,6 +97,6 @@ def main() -> None:
     worker = _Worker(Store(Path(folder), min(KEPT_BYTES, int(memory) // 4)))
     with suppress(ConnectionError), socket.socket(fileno=0).makefile("rwb") as server:
         while header := server.read(HEADER.size):
-            for kind, data in worker.frames(_decode_run(server.read(HEADER.unpack(header)[1]))):
-                server.writelines([HEADER.pack(kind, len(data)), data])
+            for kind, parts in worker.frames(_decode_run(server.read(HEADER.unpack(header)[1]))):
+                server.writelines([HEADER.pack(kind, sum(map(len, parts))), *parts])
                 server.flush()

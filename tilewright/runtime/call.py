@@ -3,9 +3,9 @@
 import ctypes
 import struct
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
@@ -17,7 +17,6 @@ from tilewright.runtime.arrays import (
     allocator,
     as_array,
     bind_shapes,
-    concrete,
     dense,
     numpy_dtype,
     on_huge_pages,
@@ -36,15 +35,50 @@ Shape: TypeAlias = tuple[int, ...]
 Inputs: TypeAlias = Mapping[str, object]
 # Given an output's name and shape, the dense array to write it to, or None for a new one.
 Placement: TypeAlias = Callable[[str, Shape], Array | None]
+_Output: TypeAlias = tuple[str, Shape | None, Callable[[], Array]]  # no shape if data decides it
+_Plan: TypeAlias = tuple[list[int], list[_Output], int]  # the sizes, the outputs, the arena's bytes
 
 
-@dataclass(slots=True)
-class _Plan:
-    """What follows from the inputs' shapes."""
+class _Planner:
+    """What follows from the inputs' shapes. With state that grows, every call has new ones."""
 
-    sizes: list[int]
-    outputs: list[tuple[str, Shape | None, Callable[[], Array]]]  # no shape if data decides it
-    arena_bytes: int
+    def __init__(self, info: FunctionInfo, library: Library, reported: Container[str]) -> None:
+        self._info, self._entry = info, library.entry(PLAN)
+        self._pack_slots = struct.Struct(f"{1 + len(info.sizes)}q").pack
+        self._new_results = ctypes.c_int64 * (1 + len(info.derived_sizes))
+        self._ranks = [len(p.shape or ()) for p in info.parameters]
+        self._extents = [n for p in info.parameters for n in p.shape or ()]
+        declared = (n for p in (*info.parameters, *info.results) for n in p.shape or ())
+        self._numbers = {n: n for n in declared if isinstance(n, int)}
+        self._results = [
+            (
+                result.name,
+                result.shape or (),
+                None if result.name in reported else numpy_dtype(result.dtype),
+                deque[Array](maxlen=1),
+            )
+            for result in info.results
+        ]
+
+    def plan(self, *shapes: Shape) -> _Plan:
+        info, given = self._info, list(chain(*shapes))
+        known = dict(zip(self._extents, given, strict=False))
+        known.update(self._numbers)
+        extent = known.__getitem__
+        if list(map(len, shapes)) != self._ranks or list(map(extent, self._extents)) != given:
+            names = [parameter.name for parameter in info.parameters]
+            bind_shapes(info.parameters, dict(zip(names, shapes, strict=True)))  # for its error
+        sizes, results = list(map(extent, info.sizes)), self._new_results()
+        self._entry(1, self._pack_slots(ctypes.addressof(results), *sizes))
+        known.update(zip(info.derived_sizes, results[1:], strict=True))
+        outputs: list[_Output] = []
+        for name, declared, dtype, spare in self._results:
+            if dtype is None:
+                outputs.append((name, None, partial(np.empty, 1 + len(declared), np.int64)))
+            else:
+                shape = tuple(map(extent, declared))
+                outputs.append((name, shape, allocator(shape, dtype, spare)))
+        return sizes, outputs, results[0]
 
 
 def check_names(inputs: Inputs, names: Sequence[str]) -> None:
@@ -62,7 +96,7 @@ class Caller:
 
     def __init__(self, info: FunctionInfo, library: Library, constants: Sequence[Array]) -> None:
         self.info, self._constants = info, constants
-        self._entries = {name: library.entry(name) for name in (PLAN, RUN)}
+        self._entry = library.entry(RUN)
         self._names = dict.fromkeys(parameter.name for parameter in info.parameters).keys()
         self._dtypes = [(p.name, numpy_dtype(p.dtype)) for p in info.parameters]
         slots = len(info.parameters) + len(info.results) + len(info.sizes) + 5
@@ -71,21 +105,20 @@ class Caller:
         self._weights_address = address(self._weights)
         self._arenas: list[Array] = []  # that no call is using
         self._blocks: list[Blocks] = []  # likewise
-        self._spares = {result.name: deque[Array](maxlen=1) for result in info.results}
         self._reported = {
             result.name: numpy_dtype(result.dtype)
             for result in info.results
             if not set(info.data_sizes).isdisjoint(result.shape or ())
         }
-        self._plan = lru_cache(maxsize=1024)(self._make_plan)
+        self._plan = lru_cache(maxsize=1024)(_Planner(info, library, self._reported).plan)
 
     def call(
         self, inputs: Inputs, threads: int, place: Placement | None = None, tallies: int = 0
     ) -> dict[str, Array]:
         """The outputs by name. Given the address of `tallies`, each step adds to its own."""
-        plan, arrays = self._prepare(inputs)
+        (sizes, planned, arena_bytes), arrays = self._prepare(inputs)
         outputs = {}
-        for name, shape, allocate in plan.outputs:
+        for name, shape, allocate in planned:
             if place is None or shape is None or (output := place(name, shape)) is None:
                 output = allocate()
             outputs[name] = output
@@ -93,13 +126,13 @@ class Caller:
         try:
             arena = self._arenas.pop()
         except IndexError:
-            arena = on_huge_pages(plan.arena_bytes)
-        if len(arena) < plan.arena_bytes:  # with room to spare, since sizes may creep up
-            arena = on_huge_pages(max(plan.arena_bytes, len(arena) * 3 // 2))
+            arena = on_huge_pages(arena_bytes)
+        if len(arena) < arena_bytes:  # with room to spare, since sizes may creep up
+            arena = on_huge_pages(max(arena_bytes, len(arena) * 3 // 2))
         blocks = self._idle_blocks() if self.info.blocks else None
         slots = self._pack_slots(
             *map(address, arrays),
-            *plan.sizes,
+            *sizes,
             self._weights_address,
             address(arena),
             blocks.address if blocks else 0,
@@ -107,7 +140,7 @@ class Caller:
             tallies != 0,
         )
         try:
-            self._entries[RUN](threads, slots)
+            self._entry(threads, slots)
             if blocks:
                 for name, dtype in self._reported.items():
                     outputs[name] = blocks.output(outputs[name], dtype)
@@ -152,23 +185,3 @@ class Caller:
             ) == shapes:
                 raise
         return self._plan(*full), list(map(dense, map(np.broadcast_to, arrays, full)))
-
-    def _make_plan(self, *shapes: Shape) -> _Plan:
-        info = self.info
-        known = bind_shapes(info.parameters, dict(zip(self._names, shapes, strict=True)))
-        sizes = [known[name] for name in info.sizes]
-        results = (ctypes.c_int64 * (1 + len(info.derived_sizes)))()
-        slots = (ctypes.c_int64 * (1 + len(sizes)))(ctypes.addressof(results), *sizes)
-        self._entries[PLAN](1, slots)
-        arena_bytes, *derived = results
-        known.update(zip(info.derived_sizes, derived, strict=True))
-        outputs: list[tuple[str, Shape | None, Callable[[], Array]]] = []
-        for result in info.results:
-            if result.name in self._reported:
-                record = partial(np.empty, 1 + len(result.shape or ()), np.int64)
-                outputs.append((result.name, None, record))
-            else:
-                shape = concrete(result.shape, known)
-                allocate = allocator(shape, numpy_dtype(result.dtype), self._spares[result.name])
-                outputs.append((result.name, shape, allocate))
-        return _Plan(sizes, outputs, arena_bytes)

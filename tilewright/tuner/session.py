@@ -89,6 +89,8 @@ class Session:
 
     def problems(self) -> list[str]:
         lines = [line for each in self.standings for line in each.problems()] + self._stopped
+        if (loss := self._devices.loss) and loss not in lines:
+            lines.append(loss)
         if unreached := sum(not each.trials and not each.failures for each in self.standings):
             total = len(self.standings)
             lines.append(f"the run ended before {unreached} of {total} kernels were measured")
