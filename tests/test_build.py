@@ -1,3 +1,4 @@
+import itertools
 import os
 import threading
 
@@ -292,8 +293,38 @@ def test_a_sibling_may_get_two_parts_of_one_buffer():
     np.testing.assert_array_equal(a, np.cumsum([*range(16), *range(0, 32, 2)]))
 
 
+def test_parts_of_one_buffer_that_are_placed_at_run_time_must_not_overlap():
+    built = tw.build(from_source("""
+@I.ir_module
+class Module:
+    @T.prim_func
+    def copy(x: T.handle, y: T.handle):
+        n = T.int64()
+        X = T.match_buffer(x, (n,))
+        Y = T.match_buffer(y, (n,))
+        for i in range(n):
+            Y[i] = X[i]
+
+    @T.prim_func
+    def main(A: T.Buffer((3, 4)), to: T.int64, count: T.int64):
+        T.call_kernel("copy", T.address_of(A[1, 0]), T.address_of(A[to // 4, to % 4]), count)
+"""))  # fmt: skip
+    for to, count in itertools.product(range(9), range(5)):
+        cells = np.arange(12, dtype="float32")
+        expected = cells.copy()
+        if set(range(to, to + count)) & set(range(4, 4 + count)):
+            with pytest.raises(tw.Error, match="copy writes Y, so X must not overlap it"):
+                built(cells.reshape(3, 4), to, count)
+        else:
+            expected[to : to + count] = cells[4 : 4 + count]
+            built(cells.reshape(3, 4), to, count)
+        np.testing.assert_array_equal(cells, expected)
+
+
 def test_a_call_that_the_sibling_cannot_serve_is_refused():
-    with pytest.raises(ProgramError, match="add writes Z, so Y cannot be the same array"):
+    with pytest.raises(ProgramError, match="add writes Z, so Y must not overlap it"):
         tw.build(calling('T.address_of(A[16]), A.access_ptr("r"), A'))
+    with pytest.raises(ProgramError, match="add writes Z, so X must not overlap it"):
+        tw.build(calling("A, A, T.address_of(A[15])"))
     with pytest.raises(ProgramError, match="no function 'add'"):
         tw.build(calling("A, A, A")["main"])

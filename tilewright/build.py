@@ -1,13 +1,13 @@
 """From TIR to something callable."""
 
 from collections.abc import Iterable, Mapping
-from itertools import permutations
 from typing import TYPE_CHECKING, Any
 
 from tilewright.codegen import NativeCode, emit_module
 from tilewright.codegen.function import sibling_calls
-from tilewright.errors import ArgumentError, ProgramError
+from tilewright.errors import ArgumentError
 from tilewright.lower import lower
+from tilewright.lower.calls import check_calls
 from tilewright.runtime.abi import Parameter, Signature
 from tilewright.runtime.kernels import Kernels
 from tilewright.runtime.threads import thread_count
@@ -30,7 +30,6 @@ from tilewright.tir.expr import ZERO
 from tilewright.tir.headroom import headroom
 from tilewright.tir.intrinsics import call_kernel
 from tilewright.tir.stmt import demand, seq
-from tilewright.tir.verify import verify
 from tilewright.tir.visit import find_all, is_straight
 
 if TYPE_CHECKING:
@@ -48,27 +47,9 @@ def build(
 
     Loops that the schedule leaves scalar go to LLVM's full optimizer, unless `quick` is set.
     """
-    lowered = lower(program, target)
-    _check_calls(IRModule.from_expr(program))
+    module = IRModule.from_expr(program)
+    lowered = lower(check_calls(module) if sibling_calls(module) else module, target)
     return BuiltModule(lowered, resolve(target), thread_count(threads), quick)
-
-
-def _check_calls(module: IRModule) -> None:
-    """A callee is compiled for buffers that do not overlap, so it cannot work in place."""
-    if calls := sibling_calls(module):
-        verify(module)
-    for call in calls:
-        callee = module[call.text]
-        written = written_buffers(callee.body)
-        for (a, x), (b, y) in permutations(zip(callee.params, call.operands, strict=False), 2):
-            if a in written and isinstance(b, Buffer) and _cell(x) is _cell(y):
-                raise ProgramError(
-                    f"{call.text} writes {a.name}, so {b.name} cannot be the same array"
-                )
-
-
-def _cell(handle: Expr) -> Expr:
-    return handle.buffer[handle.indices] if isinstance(handle, Address) else handle
 
 
 def _has_scalar_loop(func: PrimFunc) -> bool:

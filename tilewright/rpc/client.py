@@ -99,6 +99,11 @@ class Lease:
         """From `deadline` on, end as soon as the device is silent. Heartbeats take far longer."""
         self._ping_in(deadline - time.monotonic() - MISSED_PINGS * PING_SECONDS)
 
+    @property
+    def is_silent(self) -> bool:
+        """Whether a watched device has begun to miss pings."""
+        return self._missed_pings > 2
+
     def _ping_in(self, seconds: float) -> None:
         if self._ending is None:
             self._watch = asyncio.get_running_loop().call_later(

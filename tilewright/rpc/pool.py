@@ -129,8 +129,9 @@ class Pool:
                 self.loss = None
                 return outcome
             except TimeoutError:
-                name = lease.granted.device.name
-                raise NoDevice(f"{name} had not answered when the time ran out") from None
+                problem = f"{lease.granted.device.name} had not answered when the time ran out"
+                self.loss = problem if lease.is_silent else None
+                raise NoDevice(problem) from None
             except LinkError as error:
                 self.loss = str(error)
                 if error.cause == "silent" and deadline is not None and time.monotonic() > deadline:
