@@ -38,7 +38,8 @@ def without_allocations(func: PrimFunc, buffers: Iterable[Buffer]) -> PrimFunc:
 def hoisted(func: PrimFunc, buffers: Iterable[Buffer]) -> PrimFunc:
     """Allocate these buffers at the top of their scopes, where any block there can use them."""
     for buffer in buffers:
-        if (site := find_allocation(func, buffer)) and site.loops():
+        site = find_allocation(func, buffer)
+        if site and not all(isinstance(s, Allocate) for s in site.path[site.scope_depth + 1 :]):
             func = _at_top(site)
     return func
 

@@ -27,8 +27,8 @@ def as_sums(stmt: Stmt, analyzer: Analyzer) -> list[Store] | None:
         case Seq(stmts):
             parts = [as_sums(part, analyzer) for part in stmts]
             return None if None in parts else [store for part in parts for store in part or ()]
-        case If(Binary("<" | "<=", low, high), Store(buffer, indices, term) as store, None) if (
-            buffer not in term.buffers and {low, high} == {term, Load(buffer, indices)}
+        case If(Binary("<" | "<=", low, high), Store(buffer, _, term) as store, None) if (
+            buffer not in term.buffers and {low, high} == {term, store.cell}
         ):
             op = "max" if term is high else "min"
             return as_sums(_updated(store, op, _unless_nan(term, op)), analyzer)

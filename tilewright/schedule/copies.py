@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from tilewright.schedule.excerpt import Excerpt, unused_name
 from tilewright.schedule.nests import copy_block, enclosing_box, over, reach
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, find_allocation, find_block, unused_name
+from tilewright.schedule.site import Site, find_allocation, find_block
 from tilewright.schedule.stages import other_user
 from tilewright.tir.access import Access, accesses
 from tilewright.tir.analyzer import Analyzer
@@ -16,10 +17,10 @@ from tilewright.tir.stmt import Allocate, Block, PrimFunc, Seq, Stmt
 from tilewright.tir.visit import redirect
 
 
-def new_cache(func: PrimFunc, buffer: Buffer, scope: str) -> Buffer:
+def new_cache(excerpt: Excerpt, buffer: Buffer, scope: str) -> Buffer:
     """A buffer like `buffer` in another scope. The block that fills it takes the same name."""
     require_scope(scope)
-    name = unused_name(func, f"{buffer.name}_{scope}")
+    name = unused_name(excerpt, f"{buffer.name}_{scope}")
     return Buffer(name, buffer.shape, buffer.dtype, scope)
 
 

@@ -1,12 +1,17 @@
 """The error that a refused step raises. It keeps nodes, and formats them only when printed."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import ScheduleError
 from tilewright.tir.expr import Buffer
 from tilewright.tir.printer import script
-from tilewright.tir.stmt import Block, For, PrimFunc
+from tilewright.tir.stmt import Block, For
 from tilewright.tir.visit import walk
+
+if TYPE_CHECKING:
+    from tilewright.schedule.excerpt import Excerpt
 
 
 class Refusal(ScheduleError):
@@ -16,14 +21,15 @@ class Refusal(ScheduleError):
         super().__init__(rule)
         self.rule, self.hint, self.subjects = rule, hint, subjects
         self.primitive = ""  # both filled in by the step that was refused
-        self.func: PrimFunc | None = None
+        self.excerpt: Excerpt | None = None
 
     def __str__(self) -> str:
         names = {key: _describe(subject) for key, subject in self.subjects.items()}
         lines = [f"{self.primitive or 'schedule'} refused: {self.rule.format_map(names)}"]
         wanted = {_identity(subject) for subject in self.subjects.values()} - {None}
-        if self.func and (marked := [s for s in walk(self.func.body) if _identity(s) in wanted]):
-            lines += ["", script(self.func, underline=marked).rstrip(), ""]
+        func = self.excerpt and self.excerpt.whole
+        if func and (marked := [s for s in walk(func.body) if _identity(s) in wanted]):
+            lines += ["", script(func, underline=marked).rstrip(), ""]
         return "\n".join([*lines, f"Try: {self.hint.format_map(names)}"])
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -56,7 +56,7 @@ class Schedule(State):
     @property
     def mod(self) -> IRModule:
         """The program as it stands."""
-        return IRModule(self.functions)
+        return IRModule({name: excerpt.whole for name, excerpt in self.excerpts.items()})
 
     @property
     def parameter_layouts(self) -> dict[int, list[IndexMap]]:
@@ -72,7 +72,8 @@ class Schedule(State):
             return self.value(handle)
         view = copy.copy(self)
         if not isinstance(handle, str):
-            view.working = self.targets.get(handle, (self.working,))[0]
+            view.working = self.targets.get(handle, (self.working, None))[0]
+        view.focus([handle], local=True)
         node = view.block_or_loop(handle).node
         if not isinstance(node, Block):
             return node

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, TypeVar, cast
@@ -183,25 +183,6 @@ def blocks_under(site: Site[Stmt]) -> list[Site[Block]]:
         inner = site.child(stmt)
         found += [inner] if isinstance(stmt, Block) else blocks_under(inner)
     return found
-
-
-def unused_name(func: PrimFunc, name: str, avoid: Iterable[str] = ()) -> str:
-    """`name`, with a number added if a block or an allocated buffer already has it."""
-    keys = [*paths(func.body), *func.buffers, *avoid]
-    taken = {key if isinstance(key, str) else key.name for key in keys if not isinstance(key, Var)}
-    candidates = (f"{name}_{n}" if n else name for n in range(len(taken) + 1))
-    return next(candidate for candidate in candidates if candidate not in taken)
-
-
-def namer(func: PrimFunc) -> Callable[[str], str]:
-    """Like `unused_name`, for several new names that must also differ from each other."""
-    given: list[str] = []
-
-    def name(wanted: str) -> str:
-        given.append(unused_name(func, wanted, given))
-        return given[-1]
-
-    return name
 
 
 def with_allocations(body: Stmt, added: Iterable[Buffer]) -> Stmt:

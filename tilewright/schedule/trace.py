@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.errors import ArgumentError, ScheduleError
 from tilewright.schedule.handles import BlockRV, Handle, LoopRV
 from tilewright.tir.expr import Const, Expr, Var
+from tilewright.tir.headroom import headroom
 from tilewright.tir.index_map import IndexMap, index_from_json, index_to_json
 from tilewright.tir.visit import substitute
 
@@ -46,6 +47,7 @@ class Trace:
     def __init__(self, steps: Iterable[Step] = ()) -> None:
         self.steps = list(steps)
 
+    @headroom  # once, and not at each step
     def apply_to_schedule(self, sch: State, remove_postproc: bool = False) -> None:
         """Take the same steps on `sch`. With `remove_postproc`, stop at `enter_postproc`."""
         handles: dict[Any, Any] = {}
@@ -125,18 +127,21 @@ class Trace:
 
     def _names(self) -> dict[Any, str]:
         names: dict[Any, str] = {}
-        taken = {"sch", "float"}
+        taken = dict.fromkeys(["sch", "float"], 1)
         for handle in (handle for step in self.steps for handle in step.handles()):
             names[handle] = _identifier(handle.name, taken)
         return names
 
 
-def _identifier(name: str, taken: set[str]) -> str:
-    """A Python name like `name`, which is then taken."""
+def _identifier(name: str, taken: dict[str, int]) -> str:
+    """A Python name like `name`, which is then taken. `taken` has each name's last version."""
     stem = re.sub(r"\W", "_", name, flags=re.ASCII)
     stem = stem if stem.isidentifier() and not keyword.iskeyword(stem) else f"_{stem}"
-    candidates = (f"{stem}_v{n + 1}" if n else stem for n in range(len(taken) + 1))
-    taken.add(found := next(candidate for candidate in candidates if candidate not in taken))
+    found = stem
+    while found in taken:
+        taken[stem] += 1
+        found = f"{stem}_v{taken[stem]}"
+    taken[found] = 1
     return found
 
 
@@ -203,7 +208,7 @@ def _python(data: Any) -> str:
         case {"arithmetic": tree}:
             return _arithmetic(tree, {})
         case {"index_map": {"inputs": inputs, "outputs": outputs}}:
-            taken: set[str] = set()
+            taken: dict[str, int] = {}
             names = {name: _identifier(name, taken) for name in inputs}
             indices = ", ".join(_arithmetic(output, names) for output in outputs)
             return f"lambda {', '.join(names.values())}: ({indices}{',' * (len(outputs) == 1)})"

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.schedule.excerpt import unused_name
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.nests import wrapped
 from tilewright.schedule.primitives.reduction import init_nest
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, find_block, find_loop, unused_name
+from tilewright.schedule.site import Site, find_block, find_loop
 from tilewright.schedule.stages import as_stage
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive
 from tilewright.tir.analyzer import Analyzer, at_least_zero
 from tilewright.tir.division import divide
 from tilewright.tir.expr import ONE, Expr, Var
@@ -22,7 +23,7 @@ from tilewright.tir.stmt import Axis, Block, For, Seq, parts_of, seq
 from tilewright.tir.visit import substitute
 
 
-@primitive
+@local_primitive
 def blockize(
     sch: State, target: LoopRV | Sequence[BlockRV | str], preserve_unit_iters: bool = True
 ) -> BlockRV:
@@ -49,7 +50,7 @@ def blockize(
             hint="choose an inner loop, or decompose_reduction further out",
             loop=top.node,
         )
-    as_stage(find_block(sch.func, old.name))
+    as_stage(find_block(sch.excerpt.func, old.name))
     outside, extents = top.analyzer(), extents_of(loops)
     tiles = [_tile_axis(axis, extents, outside, old) for axis in old.axes]
     outer = [axis for axis, _, _ in tiles]
@@ -69,14 +70,14 @@ def blockize(
         replace(old, axes=inner, predicate=all_of(within), reads=None, writes=None), values
     )
     assert isinstance(block, Block)
-    name = unused_name(sch.func, f"{old.name}_o")
+    name = unused_name(sch.excerpt, f"{old.name}_o")
     predicate = all_of(outside.undecided(guards))
     new = Block(name, tuple(outer), wrapped(loops, block), None, predicate)
     if old.init:
         draft = top.replaced(new)
         stage = as_stage(find_block(draft, old.name))
         init = init_nest(
-            stage, find_loop(draft, top.node.var), unused_name(draft, f"{old.name}_init")
+            stage, find_loop(draft, top.node.var), unused_name(sch.excerpt, f"{old.name}_init")
         )
         new = replace(new, init=init, body=wrapped(loops, replace(block, init=None)))
     sch.commit(top.replaced(new))
@@ -158,7 +159,7 @@ def _group(sch: State, sites: Sequence[Site[Block]]) -> BlockRV:
             hint="list each block between the first and the last once",
             block=sites[0].node,
         )
-    name = unused_name(sch.func, f"outer_{'_'.join(site.node.name for site in sites)}_")
+    name = unused_name(sch.excerpt, f"outer_{'_'.join(site.node.name for site in sites)}_")
     chosen = slice(places[0], places[-1] + 1)
     stmts[chosen] = [Block(name, (), seq(stmts[chosen]))]
     sch.commit(parent.replaced(seq(stmts)))

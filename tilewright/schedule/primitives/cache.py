@@ -13,13 +13,14 @@ from tilewright.schedule.copies import (
     writing_nest,
     written_through,
 )
+from tilewright.schedule.excerpt import unused_name
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.moves import require_own_loop
 from tilewright.schedule.nests import copy_block, over
 from tilewright.schedule.primitives.inline import replace_loads
 from tilewright.schedule.primitives.lookup import operand
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, unused_name
+from tilewright.schedule.site import Site
 from tilewright.schedule.stages import other_user
 from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses
@@ -84,9 +85,9 @@ def cache_read(
     The copy is made as far out as the buffer's writers allow. Every block that sees the same
     contents reads it, or only `consumer_blocks` if they are given.
     """
-    site = sch.block(block)
-    buffer = operand(sch, site.node, "read", read_buffer_index)
-    cache = new_cache(sch.func, buffer, storage_scope)
+    buffer = operand(sch, sch.block(block).node, "read", read_buffer_index)
+    sch.show_users(buffer)
+    site, cache = sch.block(block), new_cache(sch.excerpt, buffer, storage_scope)
     if buffer in buffers_used(site.node)[1] and not consumer_blocks:
         return _read_through(sch, site, site, buffer, cache)
     top = reading_nest(site, read_only(site.node, buffer))
@@ -126,7 +127,7 @@ def cache_write(
     """
     site = sch.block(block)
     buffer = operand(sch, site.node, "write", write_buffer_index)
-    cache = new_cache(sch.func, buffer, storage_scope)
+    cache = new_cache(sch.excerpt, buffer, storage_scope)
     top = writing_nest(site, buffer)
     parent, stmts, _, end = _run_around(top, buffer)
     here = stmts.index(top.node)
@@ -152,8 +153,8 @@ def cache_inplace(
         raise Refusal(
             "{block} does not write {buffer}", hint="use cache_read", block=site.node, buffer=buffer
         )
-    cache = new_cache(sch.func, buffer, storage_scope)
-    back = unused_name(sch.func, cache.name, [cache.name])
+    cache = new_cache(sch.excerpt, buffer, storage_scope)
+    back = unused_name(sch.excerpt, cache.name, [cache.name])
     top = outermost(site, buffer, lambda stmt: not other_user(stmt, site.node, [buffer]))
     found, analyzer = accesses(top.node, buffer), top.analyzer()
     if written := cells_written(top, buffer):
@@ -186,7 +187,7 @@ def read_at(
     site = sch.block(block)
     buffer = operand(sch, site.node, "read", read_buffer_index)
     top = _statement_under(sch.loop(loop), site, buffer)
-    return _read_through(sch, site, top, buffer, new_cache(sch.func, buffer, storage_scope))
+    return _read_through(sch, site, top, buffer, new_cache(sch.excerpt, buffer, storage_scope))
 
 
 def _read_through(
@@ -224,7 +225,7 @@ def write_at(
     site = sch.block(block)
     buffer = operand(sch, site.node, "write", write_buffer_index)
     top = _statement_under(sch.loop(loop), site, buffer)
-    cache = new_cache(sch.func, buffer, storage_scope)
+    cache = new_cache(sch.excerpt, buffer, storage_scope)
     new = seq(written_through(top, site.node, buffer, cache))
     sch.commit(with_write_cache(top, new, top.node, buffer, cache), suspects=[buffer, cache])
     return sch.block_handle(cache.name)

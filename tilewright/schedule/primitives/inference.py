@@ -6,11 +6,12 @@ from functools import lru_cache
 
 from tilewright.schedule.allocation import settled
 from tilewright.schedule.branches import as_sums
+from tilewright.schedule.excerpt import Excerpt, namer
 from tilewright.schedule.fission import distributed, forwarded, is_fixed, is_plain, widest
 from tilewright.schedule.handles import BlockRV
 from tilewright.schedule.nests import wrapped
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import namer, paths
+from tilewright.schedule.site import paths
 from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.analyzer import Analyzer
@@ -59,7 +60,7 @@ def infer_blocks(sch: State, together: bool = True) -> list[BlockRV]:
     block. Blocks that are there already get loops of their own too. Returns the new blocks, named
     after their buffers.
     """
-    func, names = _inferred(sch.func, bool(together))
+    func, names = _inferred(sch.excerpt.func, bool(together))
     sch.commit(func)
     return [sch.block_handle(name) for name in names]
 
@@ -120,7 +121,7 @@ class _Finder:
     def __init__(self, func: PrimFunc) -> None:
         self.sizes, self.names = Analyzer.of(func), list[str]()
         self._taken = {"root", *(key for key in paths(func.body) if isinstance(key, str))}
-        self._buffer_name = namer(func)
+        self._buffer_name = namer(Excerpt(func))
 
     def sequence(self, stmt: Stmt, outer: Mapping[Var, Expr]) -> Stmt:
         """`stmt`, which is inside the loops `outer`, with blocks around its nests."""

@@ -99,7 +99,7 @@ def compute_inline(sch: State, block: BlockRV | str) -> None:
     value = definition(stage)
     require_private_outputs(stage)
     (buffer,) = stage.outputs
-    allocation = find_allocation(sch.func, buffer)
+    allocation = find_allocation(sch.excerpt.func, buffer)
     assert allocation is not None
     found = accesses(allocation.node.body, buffer)
     if not found[0].writes or any(access.indices is None for access in found):
@@ -115,7 +115,7 @@ def compute_inline(sch: State, block: BlockRV | str) -> None:
         require_served(stage, depth := around.depth)
         require_final_inputs(around, passed, stage.block, stage.inputs)
     left_behind = stranded(stage, depth - 1, [buffer])
-    func = hoisted(sch.func, left_behind)
+    func = hoisted(sch.excerpt.func, left_behind)
     func = find_block(func, stage.block.name).replaced(NOTHING)
     if allocation := find_allocation(func, buffer):
         func = allocation.replaced(replace_loads(allocation.node.body, buffer, value))

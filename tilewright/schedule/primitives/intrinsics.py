@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tilewright.errors import ArgumentError
+from tilewright.schedule.excerpt import namer
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.matching import Match, match
 from tilewright.schedule.nests import duplicate
 from tilewright.schedule.primitives.blocks import blockize
 from tilewright.schedule.primitives.storage import aligned_buffers
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import namer
 from tilewright.schedule.stages import with_axes
 from tilewright.schedule.state import State, primitive
 from tilewright.schedule.tensor_cores import mma_intrinsics
@@ -90,7 +90,7 @@ def tensorize(
     old = site.node
     found = match(intrinsic.desc, old, with_axes(site.analyzer(), old))
     reads, writes = block_regions(replace(old, init=None, reads=None, writes=None))
-    body = duplicate(_instantiate(intrinsic, found, old, sch.func), namer(sch.func))
+    body = duplicate(_instantiate(intrinsic, found, old, sch.excerpt.func), namer(sch.excerpt))
     annotations = {**old.annotations, TENSORIZED: tensor_intrin}
     new = replace(old, body=body, annotations=annotations, reads=reads, writes=writes)
     sch.commit(site.replaced(new))

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import ArgumentError, ProgramError
+from tilewright.schedule.excerpt import unused_name
 from tilewright.schedule.handles import BlockRV
 from tilewright.schedule.nests import block_over, over
 from tilewright.schedule.primitives.lookup import BufferRef, operand, operand_place
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, find_allocation, unused_name
+from tilewright.schedule.site import Site, find_allocation
 from tilewright.schedule.stages import as_stage
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.dependence import buffers_used
 from tilewright.tir.expr import ZERO, Buffer, Const, Expr, Var
@@ -33,7 +34,7 @@ def resolve_map(
     try:
         if not isinstance(index_map, IndexMap):
             index_map = IndexMap.from_func(index_map, ndim=len(shape))
-        free = {var for output in index_map.outputs for var in output.vars if var in sch.targets}
+        free = {var for output in index_map.outputs for var in sch.sampled(output)}
         sampled = {var: Const(sch.integer(var, "a size")) for var in free}
         outputs = tuple(substitute(output, sampled) for output in index_map.outputs)
         index_map = IndexMap.from_json(IndexMap(index_map.inputs, outputs).as_json())
@@ -92,18 +93,18 @@ def transform_layout(
     """
     site = sch.block(block)
     sch.record(buffer=(place := operand_place(site.node, buffer)))
-    old = operand(sch, site.node, *place)
+    sch.show_users(old := operand(sch, site.node, *place))
     layout, shape = resolve_map(sch, index_map, old.shape)
     require_one_to_one(layout, old.shape, site.node)
     new = Buffer(old.name, shape, old.dtype, old.scope)
-    if any(access.indices is None for access in accesses(sch.func.body, old)):
+    if any(access.indices is None for access in accesses(sch.excerpt.func.body, old)):
         raise Refusal(
             "a call is given the address of {buffer}, and relies on its layout",
             hint="transform the layout before tensorize",
             buffer=old,
         )
-    func = with_buffer(sch.func, old, new, layout.map_indices)
-    if lost := set(sch.func.sizes) - set(func.sizes):
+    func = with_buffer(sch.excerpt.func, old, new, layout.map_indices)
+    if lost := set(sch.excerpt.func.sizes) - set(func.sizes):
         raise Refusal(
             "no parameter's shape would give the size {size} any more",
             hint="leave that axis of {buffer} whole, or transform a cache of it",
@@ -117,7 +118,10 @@ def transform_layout(
         key = (sch.working, next(at for at, param in enumerate(func.params) if param is new))
         sch.layouts = {**sch.layouts, key: (*sch.layouts.get(key, ()), layout)}
         if layout.pad_value is not None and new in buffers_used(func.body)[1]:
-            func = _with_padding_filled(func, new, layout.inverse(old.shape), layout.pad_value)
+            name = unused_name(sch.excerpt, f"{new.name}_padding")
+            func = _with_padding_filled(
+                func, name, new, layout.inverse(old.shape), layout.pad_value
+            )
     sch.commit(func)
 
 
@@ -131,12 +135,11 @@ def _constant(sch: State, pad_value: Any, rank: int) -> float:
 
 
 def _with_padding_filled(
-    func: PrimFunc, buffer: Buffer, inverse: tuple[IndexMap, list[Expr]], value: float
+    func: PrimFunc, name: str, buffer: Buffer, inverse: tuple[IndexMap, list[Expr]], value: float
 ) -> PrimFunc:
     back, is_data = inverse
     if not is_data:
         return func
-    name = unused_name(func, f"{buffer.name}_padding")
     loops = dict(zip(back.inputs, buffer.shape, strict=True))
     fill = block_over(name, loops, Store(buffer, back.inputs, cast(value, buffer.dtype)))
     nest = over(Footprint(loops, back.inputs, (negate(all_of(is_data)),)), fill, unit_loops=True)
@@ -146,7 +149,7 @@ def _with_padding_filled(
     return top.replaced(pack(buffers, [*stmts, nest]))
 
 
-@primitive
+@local_primitive
 def transform_block_layout(sch: State, block: BlockRV | str, index_map: IndexMapLike) -> None:
     """Give a block new axes, the images of its old ones, and new loops over them.
 
@@ -198,7 +201,7 @@ def transform_block_layout(sch: State, block: BlockRV | str, index_map: IndexMap
     sch.commit(top.replaced(over(nest, rewritten, unit_loops=True)), suspects=stage.outputs)
 
 
-@primitive
+@local_primitive
 def reorder_block_iter_var(sch: State, block: BlockRV | str, new_order: Sequence[int]) -> None:
     """List a block's axes in another order: `new_order` has their old positions. No loop moves.
 

@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import Site, blocks_under, find_allocation
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.dependence import buffers_used
 from tilewright.tir.expr import OUTSIDE_WORLD, Buffer
@@ -15,31 +15,33 @@ from tilewright.tir.stmt import Block
 BufferRef = Sequence[Any] | str | Buffer  # ("read" or "write", index), a name, or the buffer
 
 
-@primitive
+@local_primitive
 def work_on(sch: State, func_name: str) -> None:
     """Choose the function in which later steps look blocks up."""
     sch.working = func_name
-    sch.commit(sch.func)
+    sch.commit(sch.excerpt.func)
     sch.record(func_name=func_name)
 
 
-@primitive
+@local_primitive
 def get_block(sch: State, name: str, func_name: str | None = None) -> BlockRV:
     """The block of that name, in `func_name` or else the function being worked on.
 
     `get_sblock` is another name for this.
     """
-    sch.working = func_name or sch.working
+    if func_name:
+        sch.working = func_name
+        sch.focus([name], local=True)
     return sch.block_handle(sch.block(name).node.name)
 
 
-@primitive
+@local_primitive
 def get_loops(sch: State, block: BlockRV | str) -> list[LoopRV]:
     """The loops around a block, outermost first, up to the block that encloses it."""
     return [sch.loop_handle(loop.node.var) for loop in sch.block(block).loops()]
 
 
-@primitive
+@local_primitive
 def get_child_blocks(sch: State, block_or_loop: BlockRV | LoopRV) -> list[BlockRV]:
     """The outermost blocks inside a block or a loop, in program order."""
     return _handles(sch, blocks_under(sch.block_or_loop(block_or_loop)))
@@ -57,7 +59,7 @@ def get_consumers(sch: State, block: BlockRV | str) -> list[BlockRV]:
     return _handles(sch, consumers(sch.block(block)))
 
 
-@primitive
+@local_primitive
 def get_output_blocks(sch: State, scope_block: BlockRV | str) -> list[BlockRV]:
     """The blocks directly inside `scope_block` that write a buffer which outlives it."""
     scope = sch.block(scope_block)
@@ -67,7 +69,7 @@ def get_output_blocks(sch: State, scope_block: BlockRV | str) -> list[BlockRV]:
     )
 
 
-@primitive
+@local_primitive
 def enter_postproc(sch: State) -> None:
     """Mark the place in the trace at which a replay with `remove_postproc` stops."""
 

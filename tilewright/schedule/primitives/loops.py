@@ -10,7 +10,7 @@ from tilewright.schedule.nests import rebind, serial, wrapped
 from tilewright.schedule.races import CONCURRENT
 from tilewright.schedule.refusal import Refusal
 from tilewright.schedule.site import Site
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive
 from tilewright.tir.dependence import blocks_reordering, buffers_used
 from tilewright.tir.expr import ONE, TRUE, ZERO, Buffer, Const, Expr, Var
 from tilewright.tir.intrinsics import ceildiv, cell_at, flat_index, maximum, product
@@ -50,7 +50,7 @@ def sizes_of(sch: State, factors: Sequence[int | Expr | None]) -> list[int | Non
     return [size if size is None else sch.integer(size, "a factor", least=1) for size in given]
 
 
-@primitive
+@local_primitive
 def split(
     sch: State,
     loop: LoopRV,
@@ -128,7 +128,7 @@ def _refuse_dependent_extent(loop: For, others: Sequence[For]) -> None:
             )
 
 
-@primitive
+@local_primitive
 def fuse(sch: State, *loops: LoopRV, preserve_unit_iters: bool = True) -> LoopRV:
     """Join directly nested loops, given from the outermost, into one serial loop.
 
@@ -159,7 +159,7 @@ def fuse(sch: State, *loops: LoopRV, preserve_unit_iters: bool = True) -> LoopRV
     return sch.loop_handle(fused)
 
 
-@primitive
+@local_primitive
 def reorder(sch: State, *ordered_loops: LoopRV) -> None:
     """Put nested loops in the given order. Loops between them stay where they are.
 
@@ -192,7 +192,7 @@ def reorder(sch: State, *ordered_loops: LoopRV) -> None:
     sch.commit(func, suspects=buffers_used(nest)[1] if concurrent else ())
 
 
-@primitive
+@local_primitive
 def add_unit_loop(sch: State, block_or_loop: BlockRV | LoopRV) -> LoopRV:
     """Put a loop of one iteration around a block or a loop.
 

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.races import CONCURRENT, raced_on
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive
 from tilewright.tir.dependence import buffers_used
 from tilewright.tir.keys import PRAGMA, TENSORIZED
 from tilewright.tir.stmt import LoopKind
@@ -28,7 +28,7 @@ def _set_kind(sch: State, handle: LoopRV, kind: LoopKind, thread: str = "") -> N
     sch.commit(site.replaced(loop))
 
 
-@primitive
+@local_primitive
 def parallel(sch: State, loop: LoopRV) -> None:
     """Share a loop's iterations among threads. No two may touch a cell that one writes.
 
@@ -37,7 +37,7 @@ def parallel(sch: State, loop: LoopRV) -> None:
     _set_kind(sch, loop, LoopKind.PARALLEL)
 
 
-@primitive
+@local_primitive
 def vectorize(sch: State, loop: LoopRV) -> None:
     """Run a loop's iterations as the lanes of vectors. No two may touch a cell that one writes.
 
@@ -48,7 +48,7 @@ def vectorize(sch: State, loop: LoopRV) -> None:
     _set_kind(sch, loop, LoopKind.VECTORIZED)
 
 
-@primitive
+@local_primitive
 def unroll(sch: State, loop: LoopRV) -> None:
     """Have lowering write out a loop's iterations one after another.
 
@@ -57,7 +57,7 @@ def unroll(sch: State, loop: LoopRV) -> None:
     _set_kind(sch, loop, LoopKind.UNROLLED)
 
 
-@primitive
+@local_primitive
 def bind(sch: State, loop: LoopRV, thread_axis: str) -> None:
     """Give each iteration to one thread along an axis such as "threadIdx.x".
 
@@ -94,7 +94,7 @@ def _plain(value: Any) -> Any:
     )
 
 
-@primitive
+@local_primitive
 def annotate(sch: State, block_or_loop: BlockRV | LoopRV, ann_key: str, ann_val: Any) -> None:
     """Set an annotation on a block or a loop.
 
@@ -111,7 +111,7 @@ def annotate(sch: State, block_or_loop: BlockRV | LoopRV, ann_key: str, ann_val:
     sch.commit(site.replaced(replace(site.node, annotations=annotations)))
 
 
-@primitive
+@local_primitive
 def unannotate(sch: State, block_or_loop: BlockRV | LoopRV, ann_key: str) -> None:
     """Remove an annotation from a block or a loop."""
     site = sch.block_or_loop(block_or_loop)

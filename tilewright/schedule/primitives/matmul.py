@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add
 
+from tilewright.schedule.excerpt import namer
 from tilewright.schedule.handles import BlockRV
 from tilewright.schedule.nests import block_over, serial
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import namer
 from tilewright.schedule.stages import as_stage
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.contraction import Contraction, contraction
 from tilewright.tir.expr import Buffer, Const, Expr, Var
@@ -19,7 +19,7 @@ from tilewright.tir.stmt import Axis, AxisKind, Block, Stmt, Store, seq
 from tilewright.tir.visit import substitute
 
 
-@primitive
+@local_primitive
 def as_matmul(
     sch: State, block: BlockRV | str, tile: Sequence[int], parts: int = 1
 ) -> list[BlockRV]:
@@ -49,7 +49,7 @@ def as_matmul(
     if len(sizes) != 3:
         raise Refusal("{tile} is not three sizes", hint="give those of m, n and k", tile=sizes)
     writer = _Writer(found, top.analyzer(), sizes, sch.integer(parts, "parts", least=1))
-    name = namer(sch.func)
+    name = namer(sch.excerpt)
     a, b, c = (
         Buffer(name(f"{old.name}_{role}"), shape, dtype) for role, shape, dtype in writer.buffers()
     )

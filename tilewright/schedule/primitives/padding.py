@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from tilewright.schedule.excerpt import namer, unused_name
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.moves import preceded, require_own_loop
 from tilewright.schedule.nests import block_over, duplicate, over, serial
 from tilewright.schedule.primitives.inline import only_store
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import namer, unused_name
 from tilewright.schedule.stages import Stage, as_stage, may_stop, other_user, unbound
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.coverage import self_contained
@@ -39,7 +39,7 @@ from tilewright.tir.stmt import AxisKind, Block, Stmt, Store, seq
 from tilewright.tir.visit import expr_rewriter, expressions, subexpressions, substitute, walk
 
 
-@primitive
+@local_primitive
 def decompose_padding(sch: State, block: BlockRV | str, loop: LoopRV) -> BlockRV:
     """Write the padding value everywhere just before `loop`, and then only the interior.
 
@@ -70,7 +70,7 @@ def decompose_padding(sch: State, block: BlockRV | str, loop: LoopRV) -> BlockRV
             loop=target.node,
             buffer=store.buffer,
         )
-    name = unused_name(sch.func, f"{old.name}_pad_const")
+    name = unused_name(sch.excerpt, f"{old.name}_pad_const")
     loops, conditions = stage.site.controls(target.depth)
     fill = replace(old, body=replace(store, value=padding), reads=None, writes=None)
     fill = replace(fill, predicate=all_of([*conditions, old.predicate]))
@@ -89,7 +89,7 @@ def decompose_padding(sch: State, block: BlockRV | str, loop: LoopRV) -> BlockRV
     return sch.block_handle(name)
 
 
-@primitive
+@local_primitive
 def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None:
     """Round each axis of a block up to a multiple of its entry in `padding`.
 
@@ -103,7 +103,7 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
     """
     stage = as_stage(sch.block(block))
     old, top = stage.block, stage.site.own_nest()
-    analyzer, name = top.analyzer(), namer(sch.func)
+    analyzer, name = top.analyzer(), namer(sch.excerpt)
     real = {axis.var: axis.extent for axis in old.axes}
     padded = _rounded_extents(sch, old, padding, analyzer)
     if not (grown := {var for var in real if not analyzer.equal(real[var], padded[var])}):

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from tilewright.schedule.excerpt import namer
 from tilewright.schedule.handles import LoopRV
 from tilewright.schedule.nests import copied, duplicate, rebind, serial, wrapped
 from tilewright.schedule.primitives.loops import require_plain, sizes_of
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import namer, position
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.site import position
+from tilewright.schedule.state import State, local_primitive, primitive
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.dependence import Overlaps, contended, known_accesses
 from tilewright.tir.expr import OUTSIDE_WORLD, TRUE, Buffer, Const, Expr, Var
@@ -17,7 +18,7 @@ from tilewright.tir.stmt import For, Seq, Stmt, seq
 from tilewright.tir.visit import substitute
 
 
-@primitive
+@local_primitive
 def loop_partition(
     sch: State, loop: LoopRV, factors: Sequence[int | Expr | None], preserve_unit_iters: bool = True
 ) -> list[LoopRV]:
@@ -44,7 +45,7 @@ def loop_partition(
         )
     if None not in sizes and (left.terms or left.const):
         sizes.append(None)
-    name, start = namer(sch.func), as_index(0)
+    name, start = namer(sch.excerpt), as_index(0)
 
     def piece(number: int, extent: Expr, start: Expr) -> For:
         var = Var(f"{old.var.name}{number}")

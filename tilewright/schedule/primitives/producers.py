@@ -26,7 +26,7 @@ from tilewright.schedule.stages import (
     unbound,
     with_axes,
 )
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import UNBOUND, State, primitive
 from tilewright.tir.access import Access, accesses
 from tilewright.tir.analyzer import Analyzer
 from tilewright.tir.coverage import is_covered
@@ -62,7 +62,7 @@ def compute_at(
 
     For a buffer of the scope "shared", the part is what all the threads around `loop` read.
     """
-    location = sch.targets.get(loop, ("", None))[1] if isinstance(loop, LoopRV) else None
+    location = sch.targets.get(loop, UNBOUND)[1] if isinstance(loop, LoopRV) else None
     if isinstance(location, str):
         return compute_inline(sch, block) if location == INLINE else None
     stage, target = as_stage(sch.block(block)), sch.loop(loop)

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 
+from tilewright.schedule.excerpt import namer, unused_name
 from tilewright.schedule.folds import fold_of
 from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.moves import preceded, require_own_loop
 from tilewright.schedule.nests import copied, wrapped
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, blocks_under, namer, unused_name
+from tilewright.schedule.site import Site, blocks_under
 from tilewright.schedule.stages import Stage, as_stage, other_user
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive
 from tilewright.tir.coverage import self_contained
 from tilewright.tir.dependence import buffers_used
 from tilewright.tir.expr import ONE, ZERO, Buffer, Expr, Load, Var
@@ -24,7 +25,7 @@ from tilewright.tir.stmt import Axis, AxisKind, Block, For, Stmt, seq
 from tilewright.tir.visit import substitute
 
 
-@primitive
+@local_primitive
 def decompose_reduction(sch: State, block: BlockRV | str, loop: LoopRV) -> BlockRV:
     """Move a block's init into a block of its own, just before `loop`. Returns the new block.
 
@@ -37,7 +38,7 @@ def decompose_reduction(sch: State, block: BlockRV | str, loop: LoopRV) -> Block
     stage, target = as_stage(sch.block(block)), sch.loop(loop)
     old = stage.block
     require_own_loop(stage.site, target)
-    name, update = (unused_name(sch.func, f"{old.name}_{part}") for part in ("init", "update"))
+    name, update = (unused_name(sch.excerpt, f"{old.name}_{part}") for part in ("init", "update"))
     first = init_nest(stage, target, name)
     rest = replace(old, name=update, init=None)
     if TENSORIZED not in old.annotations:  # it now reads its output, which it has not declared
@@ -111,7 +112,7 @@ def _require_init_can_lead(stage: Stage, target: Site[For], init: Stmt) -> None:
         )
 
 
-@primitive
+@local_primitive
 def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
     """Give each iteration of a reduction loop a partial result, which makes that loop spatial.
 
@@ -144,7 +145,7 @@ def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
         return (*cell[:place], part, *cell[place:])
 
     count = top.analyzer().simplify(maximum(target.node.extent, 0))
-    name, new_name = unused_name(sch.func, f"{old.name}_rf"), namer(sch.func)
+    name, new_name = unused_name(sch.excerpt, f"{old.name}_rf"), namer(sch.excerpt)
     spatial = [axis for axis in old.axes if axis.kind is AxisKind.SPATIAL]
 
     part = Axis(Var(f"v{chosen.name}"), target.node.extent, AxisKind.SPATIAL, chosen)

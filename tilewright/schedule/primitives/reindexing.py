@@ -10,14 +10,15 @@ from tilewright.schedule.copies import (
     require_scope,
     with_write_cache,
 )
+from tilewright.schedule.excerpt import namer, unused_name
 from tilewright.schedule.handles import BlockRV
 from tilewright.schedule.nests import block_over, over, whole
 from tilewright.schedule.primitives.layout import IndexMapLike, require_one_to_one, resolve_map
 from tilewright.schedule.primitives.lookup import BufferRef, operand, operand_place
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, namer, unused_name
+from tilewright.schedule.site import Site
 from tilewright.schedule.stages import as_stage, other_user, unbound, with_axes
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.coverage import covers, written_cells
 from tilewright.tir.dtypes import INDEX
@@ -124,9 +125,9 @@ def reindex(sch: State, block: BlockRV | str, buffer: BufferRef) -> BlockRV:
     old = operand(sch, site.node, *place)
     _, axes = _pattern(site, old)
     variables = tuple(axis.var for axis in axes)
-    name = unused_name(sch.func, f"{old.name}_reindex")
+    name = unused_name(sch.excerpt, f"{old.name}_reindex")
     cache = Buffer(name, [axis.extent for axis in axes], old.dtype, old.scope)
-    name = unused_name(sch.func, f"{name}_reindex") if place[0] == "read" else name
+    name = unused_name(sch.excerpt, f"{name}_reindex") if place[0] == "read" else name
     return _stage_by_axes(sch, site, old, place[0], IndexMap(variables, variables), cache, name)
 
 
@@ -154,7 +155,7 @@ def _reindex_cache(
             names=list(layout.inputs),
         )
     require_one_to_one(layout, [axis.extent for axis in axes], site.node)
-    cache = Buffer(unused_name(sch.func, f"{buffer.name}_{scope}"), shape, buffer.dtype, scope)
+    cache = Buffer(unused_name(sch.excerpt, f"{buffer.name}_{scope}"), shape, buffer.dtype, scope)
     return _stage_by_axes(sch, site, buffer, kind, layout, cache, cache.name)
 
 
@@ -192,7 +193,7 @@ def reindex_cache_write(
     return _reindex_cache(sch, block, "write", write_buffer_index, storage_scope, index_map)
 
 
-@primitive
+@local_primitive
 def cache_index(
     sch: State, block: BlockRV | str, storage_scope: str, cse_thresh: int = 0
 ) -> list[BlockRV]:
@@ -208,7 +209,7 @@ def cache_index(
     extents = {axis.var: axis.extent for axis in old.axes}
     reads = [a for a in accesses(unbound(old)) if a.buffer in stage.inputs]
     counts = Counter(index for read in reads for index in read.indices or ())
-    name = namer(sch.func)
+    name = namer(sch.excerpt)
     tables: dict[Expr, Load] = {}
     nests = []
     for index, count in counts.items():

@@ -10,7 +10,7 @@ from tilewright.schedule.handles import BlockRV, ExprRV, LoopRV
 from tilewright.schedule.primitives.lookup import consumers
 from tilewright.schedule.primitives.producers import INLINE, ROOT, compute_at
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.state import State, primitive
+from tilewright.schedule.state import State, local_primitive, primitive
 from tilewright.tir.expr import Const, Var
 from tilewright.tir.stmt import For
 
@@ -37,7 +37,7 @@ def _checked(sch: State, decision: int, count: int) -> int:
     return index
 
 
-@primitive
+@local_primitive
 def sample_categorical(
     sch: State,
     candidates: Sequence[Any],
@@ -103,7 +103,7 @@ def _tile(
     return [sch.bind_handle(Var(name), size) for name, size in zip(names, factors, strict=True)]
 
 
-@primitive
+@local_primitive
 def sample_perfect_tile(
     sch: State,
     loop: LoopRV,
@@ -121,7 +121,7 @@ def sample_perfect_tile(
     return _tile(sch, sch.loop(loop).node, n, lambda t: unlimited or t[-1] <= limit, decision)
 
 
-@primitive
+@local_primitive
 def sample_partitioned_tile(
     sch: State,
     loop: LoopRV,

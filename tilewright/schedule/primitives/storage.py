@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tilewright.schedule.allocation import without_allocations
 from tilewright.schedule.copies import require_scope
+from tilewright.schedule.excerpt import namer
 from tilewright.schedule.handles import BlockRV
 from tilewright.schedule.moves import require_served
 from tilewright.schedule.primitives.layout import with_buffer
@@ -15,7 +16,7 @@ from tilewright.schedule.primitives.lookup import (
     require_intermediate,
 )
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import find_allocation, find_loop, namer
+from tilewright.schedule.site import find_allocation, find_loop
 from tilewright.schedule.stages import (
     Stage,
     as_stage,
@@ -63,11 +64,13 @@ def set_scope(
         else operand_place(site.node, buffer_index)
     )
     sch.record(buffer_index=place[1] if place[0] == "write" else place)
-    old = operand(sch, site.node, *place)
+    sch.show_users(old := operand(sch, site.node, *place))
     require_scope(storage_scope)
-    keeps_name = storage_scope == old.scope or old in sch.func.buffers
+    keeps_name = storage_scope == old.scope or old in sch.excerpt.func.buffers
     name = old.name if keeps_name else f"{old.name}_{storage_scope}"
-    sch.commit(with_buffer(sch.func, old, Buffer(name, old.shape, old.dtype, storage_scope)))
+    sch.commit(
+        with_buffer(sch.excerpt.func, old, Buffer(name, old.shape, old.dtype, storage_scope))
+    )
 
 
 @primitive
@@ -87,13 +90,13 @@ def widen(sch: State, block: BlockRV | str, buffer_index: int | str, dtype: str)
             dtype=dtype,
             buffer=old,
         )
-    if any(access.indices is None for access in accesses(sch.func.body, old)):
+    if any(access.indices is None for access in accesses(sch.excerpt.func.body, old)):
         raise Refusal(
             "a call is given the address of {buffer}, and relies on its dtype",
             hint="widen before tensorize",
             buffer=old,
         )
-    new = Buffer(namer(sch.func)(f"{old.name}_{dtype}"), old.shape, dtype, old.scope)
+    new = Buffer(namer(sch.excerpt)(f"{old.name}_{dtype}"), old.shape, dtype, old.scope)
 
     def narrowed(expr: Expr) -> Expr:
         match expr:
@@ -109,8 +112,8 @@ def widen(sch: State, block: BlockRV | str, buffer_index: int | str, dtype: str)
             return replace(stmt, value=cast(stmt.value, dtype))
         return stmt
 
-    body = rewrite(rewrite_expressions(sch.func.body, narrowed), widened)
-    sch.commit(with_buffer(sch.func.with_body(body), old, new))
+    body = rewrite(rewrite_expressions(sch.excerpt.func.body, narrowed), widened)
+    sch.commit(with_buffer(sch.excerpt.func.with_body(body), old, new))
 
 
 def aligned_buffers(func: PrimFunc) -> set[Buffer]:
@@ -132,8 +135,8 @@ def storage_align(
     site = sch.block(block)
     buffer = operand(sch, site.node, "write", buffer_index)
     require_intermediate(site, buffer)
-    escapes = [a.block for a in accesses(sch.func.body, buffer) if a.indices is None]
-    if any(assumes_dense(user or sch.func.body, buffer) for user in escapes):
+    escapes = [a.block for a in accesses(sch.excerpt.func.body, buffer) if a.indices is None]
+    if any(assumes_dense(user or sch.excerpt.func.body, buffer) for user in escapes):
         raise Refusal(
             "a call is given the address of {buffer} without its strides, so its rows cannot move",
             hint="pass the strides to the call, or align a cache of the buffer",
@@ -177,8 +180,8 @@ def rolling_buffer(sch: State, block: BlockRV | str, write_buffer_index: int | s
     tile = stage.instances(depth)
     slides = _slides(stage, tile, buffer)
     main, size = slides[0].loop, slides[0].size
-    loop = find_loop(sch.func, main)
-    allocation = find_allocation(sch.func, buffer)
+    loop = find_loop(sch.excerpt.func, main)
+    allocation = find_allocation(sch.excerpt.func, buffer)
     assert allocation is not None
     found = accesses(allocation.node.body, buffer)
     point = [axis.var for axis in stage.block.axes]
