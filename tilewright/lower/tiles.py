@@ -18,7 +18,6 @@ from tilewright.tir import (
     Let,
     LoopKind,
     PrimFunc,
-    Select,
     Stmt,
     Store,
     Var,
@@ -28,7 +27,7 @@ from tilewright.tir.folding import negate
 from tilewright.tir.intrinsics import all_of, conjuncts
 from tilewright.tir.regions import span
 from tilewright.tir.stmt import guarded, parts_of, seq
-from tilewright.tir.visit import children, find_all, rewrite, subexpressions
+from tilewright.tir.visit import children, find_all, rewrite, selects_in
 
 MAX_NESTING = 3  # each separation may double the code
 
@@ -153,8 +152,7 @@ def _guards(
     elif isinstance(stmt, If) and not stmt.otherwise:
         conditions = [stmt.condition]
     elif isinstance(stmt, Store) and tile:
-        selects = (part for part in subexpressions(stmt.value) if isinstance(part, Select))
-        conditions = [select.condition for select in selects]
+        conditions = [select.condition for select in selects_in(stmt.value)]
     elif isinstance(stmt, Let):
         unknown |= {stmt.var}
     for part in (part for condition in conditions for part in conjuncts(condition)):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import TypeGuard
 
 from tilewright.errors import ProgramError
@@ -14,6 +15,7 @@ from tilewright.tir import (
     Attr,
     Binary,
     Broadcast,
+    Buffer,
     Const,
     Expr,
     For,
@@ -33,8 +35,10 @@ from tilewright.tir.stmt import NOTHING, guarded, seq
 from tilewright.tir.visit import (
     children,
     expr_rewriter,
+    find_all,
     map_children,
     rewrite,
+    selects_in,
     subexpressions,
     substitute,
 )
@@ -102,20 +106,26 @@ def unroll_loops(func: PrimFunc, target: Target) -> Stmt:
             copies = seq(substitute(stmt.body, step) for step in steps)
         return carrying(stmt.annotations, copies)
 
-    return _settle(rewrite(func.body, change), Analyzer.of(func))
+    choosing = {store.buffer for store in find_all(func.body, Store) if selects_in(store.value)}
+    return _settle(choosing, rewrite(func.body, change), Analyzer.of(func))
 
 
-def _settle(stmt: Stmt, analyzer: Analyzer) -> Stmt:
-    """Decide the guards and the choices that unrolling has made decidable."""
+def _settle(choosing: set[Buffer], stmt: Stmt, analyzer: Analyzer) -> Stmt:
+    """Decide the guards and the choices that unrolling has made decidable.
+
+    Only the stores to buffers in `choosing` have choices, which saves searching all the copies.
+    """
     if isinstance(stmt, If):
         condition = _fold_mask(stmt.condition)
         if isinstance(condition, Const):
-            return _settle(guarded(condition, stmt.body, stmt.otherwise), analyzer)
+            return _settle(choosing, guarded(condition, stmt.body, stmt.otherwise), analyzer)
         stmt = If(condition, stmt.body, stmt.otherwise)
-    elif isinstance(stmt, Store) and any(map(_is_border, subexpressions(stmt.value))):
+    elif isinstance(stmt, Store):
+        if stmt.buffer not in choosing or not any(map(_is_border, subexpressions(stmt.value))):
+            return stmt
         settled = expr_rewriter(_fold_border, within=lambda expr: expr.buffers)
         return Store(stmt.buffer, stmt.indices, analyzer.simplify(settled(stmt.value)))
-    return descend(stmt, analyzer, _settle)
+    return descend(stmt, analyzer, partial(_settle, choosing))
 
 
 def _is_border(expr: Expr) -> TypeGuard[Select]:

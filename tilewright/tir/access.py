@@ -17,14 +17,14 @@ from tilewright.tir.expr import (
     Var,
 )
 from tilewright.tir.folding import negate
-from tilewright.tir.stmt import AxisKind, Block, For, If, Let, Seq, Stmt, Store, While
+from tilewright.tir.stmt import AxisKind, Block, For, If, Let, Stmt, Store, While
 from tilewright.tir.visit import (
     children,
     expressions,
     find_all,
     operand_guards,
     subexpressions,
-    substitute,
+    substituter,
     used_buffers,
     walk,
 )
@@ -69,38 +69,33 @@ def accesses_by_buffer(stmt: Stmt, buffers: Sequence[Buffer]) -> dict[Buffer, li
     return found
 
 
-def _accesses(stmt: Stmt, wanted: _Wanted) -> list[Access]:
-    found: list[Access] = []
-
-    def visit(stmt: Stmt, loops: tuple[For, ...], conditions: tuple[Expr, ...]) -> None:
-        if wanted is not None and wanted.isdisjoint(used_buffers(stmt)):
-            return
-        if isinstance(stmt, Block | Let | Store):
-            found.extend(
-                Access(
-                    a.buffer, a.indices, a.writes, loops + a.loops, conditions + a.conditions,
-                    a.block, a.stmt, a.zeros,
-                )
-                for a in _resolved_accesses(stmt, wanted)
-            )  # fmt: skip
-            return
-        if not isinstance(stmt, Seq):
-            found.extend(_loads(stmt, wanted, loops, conditions))
-        if isinstance(stmt, If | While):
-            start = len(found)
-            visit(stmt.body, loops, (*conditions, stmt.condition))
-            if isinstance(stmt, If) and stmt.otherwise:
-                visit(stmt.otherwise, loops, (*conditions, negate(stmt.condition)))
-            if _stored_either_way(stmt) is not None:  # that cell is certain to be written, last
-                stores = [a for a in found[start:] if a.writes and a.indices is not None]
-                found[start:] = [a for a in found[start:] if a not in stores]
-                found.extend(replace(a, conditions=conditions) for a in stores)
-            return
-        inner = (*loops, stmt) if isinstance(stmt, For) else loops
-        for child in children(stmt):
-            visit(child, inner, conditions)
-
-    visit(stmt, (), ())
+def _accesses(
+    stmt: Stmt, wanted: _Wanted, loops: tuple[For, ...] = (), conditions: tuple[Expr, ...] = ()
+) -> list[Access]:
+    if wanted is not None and wanted.isdisjoint(used_buffers(stmt)):
+        return []
+    if isinstance(stmt, Block | Let | Store):
+        return [
+            Access(
+                a.buffer, a.indices, a.writes, loops + a.loops, conditions + a.conditions,
+                a.block, a.stmt, a.zeros,
+            )
+            for a in _resolved_accesses(stmt, wanted)
+        ]  # fmt: skip
+    found = _loads(stmt, wanted, loops, conditions)
+    if isinstance(stmt, If | While):
+        inside = _accesses(stmt.body, wanted, loops, (*conditions, stmt.condition))
+        if isinstance(stmt, If) and stmt.otherwise:
+            otherwise = (*conditions, negate(stmt.condition))
+            inside += _accesses(stmt.otherwise, wanted, loops, otherwise)
+        if _stored_either_way(stmt) is not None:  # that cell is certain to be written, last
+            stores = [a for a in inside if a.writes and a.indices is not None]
+            inside = [a for a in inside if a not in stores]
+            inside += (replace(a, conditions=conditions) for a in stores)
+        return found + inside
+    inner = (*loops, stmt) if isinstance(stmt, For) else loops
+    for child in children(stmt):
+        found += _accesses(child, wanted, inner, conditions)
     return found
 
 
@@ -153,13 +148,7 @@ def _resolved_accesses(stmt: Block | Let | Store, wanted: _Wanted) -> list[Acces
 
 def _seen_outside(fresh: list[Access], values: Mapping[Var, Expr]) -> list[Access]:
     """Replace variables by their values, in accesses that nobody else holds yet."""
-
-    def resolve(expr: Expr) -> Expr:
-        if (value := done.get(expr)) is None:
-            value = done[expr] = substitute(expr, values)
-        return value
-
-    done: dict[Expr, Expr] = dict(values.items())
+    resolve = substituter(values)
     for access in fresh:
         access.indices = access.indices and tuple(map(resolve, access.indices))
         access.conditions = tuple(map(resolve, access.conditions))
@@ -176,24 +165,29 @@ def _loads(
 ) -> list[Access]:
     """The accesses made by the expressions of `stmt` itself."""
     found: list[Access] = []
-
-    def read(expr: Expr, guards: tuple[Expr, ...], seen: set[Expr]) -> None:
-        if expr in seen or not expr.buffers or (wanted and wanted.isdisjoint(expr.buffers)):
-            return
-        seen.add(expr)
-        for operand, guard in zip(expr.operands, operand_guards(expr), strict=True):
-            if guard is TRUE:
-                read(operand, guards, seen)
-            else:
-                read(operand, (*guards, guard), set(seen))
-        if isinstance(expr, Load) and (wanted is None or expr.buffer in wanted):
-            found.append(Access(expr.buffer, expr.indices, False, loops, guards, None, stmt))
-        elif isinstance(expr, Address) and (wanted is None or expr.buffer in wanted):
-            for writes in (False, True) if expr.writable else (False,):
-                found.append(Access(expr.buffer, None, writes, loops, guards, None, stmt))
-
     seen: set[Expr] = set()
     for expr in expressions(stmt):
-        if expr.buffers:
-            read(expr, conditions, seen)
+        for cell, guards in _cells(expr, wanted, conditions, seen) if expr.buffers else ():
+            indices = cell.indices if isinstance(cell, Load) else None
+            found.append(Access(cell.buffer, indices, False, loops, guards, None, stmt))
+            if isinstance(cell, Address) and cell.writable:
+                found.append(Access(cell.buffer, None, True, loops, guards, None, stmt))
+    return found
+
+
+def _cells(
+    expr: Expr, wanted: _Wanted, guards: tuple[Expr, ...], seen: set[Expr]
+) -> list[tuple[Load | Address, tuple[Expr, ...]]]:
+    """The loads and addresses in `expr`, each with the conditions under which it is evaluated."""
+    if expr in seen or (wanted is not None and wanted.isdisjoint(expr.buffers)):
+        return []
+    seen.add(expr)
+    found = []
+    for operand, guard in zip(expr.operands, operand_guards(expr), strict=True):
+        if operand.buffers and guard is TRUE:
+            found += _cells(operand, wanted, guards, seen)
+        elif operand.buffers:
+            found += _cells(operand, wanted, (*guards, guard), set(seen))
+    if isinstance(expr, Load | Address) and (wanted is None or expr.buffer in wanted):
+        found.append((expr, guards))
     return found

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import cached_property
+from functools import lru_cache
 
 from tilewright.tir.division import Division, divide, recombine
-from tilewright.tir.expr import COMPARISONS, FALSE, TRUE, Binary, Const, Expr, Select, Var
-from tilewright.tir.facts import Facts, is_index, slack
+from tilewright.tir.expr import COMPARISONS, FALSE, TRUE, Binary, Buffer, Const, Expr, Select, Var
+from tilewright.tir.facts import Bounds, Facts, is_index, slack
 from tilewright.tir.folding import binary, negate, select
 from tilewright.tir.intrinsics import all_of, conjuncts
 from tilewright.tir.linear import Linear, constant, linear, sort_key
@@ -19,24 +19,18 @@ from tilewright.tir.visit import map_operands
 class Analyzer(Facts):
     """Rewrites index arithmetic to a canonical form. Arithmetic on data is left as written."""
 
-    @classmethod
-    def of(cls, func: PrimFunc) -> Analyzer:
+    def __init__(
+        self, ranges: dict[Expr, Bounds] | None = None, known: tuple[Linear, ...] = ()
+    ) -> None:
+        super().__init__(ranges, known)
+        self._simplified: dict[Expr, Expr] = {}
+        self._forms: dict[Expr, Linear] = {}
+        self._divisions: dict[tuple[Expr, Expr], Division] = {}
+
+    @staticmethod
+    def of(func: PrimFunc) -> Analyzer:
         """What is known on entry to a function: that its buffers' extents are not negative."""
-        extents = [extent for buffer in func.buffers for extent in buffer.shape]
-        known = cls().with_sizes(extent for extent in extents if isinstance(extent, Var))
-        return known.assume(all_of(extent >= 0 for extent in extents if extent.operands))
-
-    @cached_property
-    def _simplified(self) -> dict[Expr, Expr]:
-        return {}
-
-    @cached_property
-    def _forms(self) -> dict[Expr, Linear]:
-        return {}
-
-    @cached_property
-    def _divisions(self) -> dict[tuple[Expr, Expr], Division]:
-        return {}
+        return _on_entry(func.buffers)
 
     def simplify(self, expr: Expr) -> Expr:
         if isinstance(expr, Const):
@@ -156,6 +150,13 @@ class Analyzer(Facts):
             difference = -difference
         left, right = _sides(difference)
         return binary("==", left.expr(), (right - difference.const).expr())
+
+
+@lru_cache(maxsize=8)
+def _on_entry(buffers: tuple[Buffer, ...]) -> Analyzer:
+    extents = [extent for buffer in buffers for extent in buffer.shape]
+    known = Analyzer().with_sizes(extent for extent in extents if isinstance(extent, Var))
+    return known.assume(all_of(extent >= 0 for extent in extents if extent.operands))
 
 
 def at_least_zero(room: Linear) -> Expr:

@@ -29,23 +29,27 @@ def parse(dtype: str) -> tuple[str, int]:
         raise ProgramError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(SCALARS)}")
     if vector and int(count) > MOST_LANES:
         raise ProgramError(f"a vector has at most {MOST_LANES} lanes, not {count}; use a loop")
-    if name == "bfloat16" or name in STORAGE:  # NumPy learns these from a slow import
+    if name == "bfloat16" or name in STORAGE:  # NumPy learns these from the import
         import ml_dtypes  # noqa: F401
     return name, int(count or 1)
 
 
+@cache
 def scalar(dtype: str) -> str:
     return parse(dtype)[0]
 
 
+@cache
 def lanes(dtype: str) -> int:
     return parse(dtype)[1]
 
 
+@cache
 def with_lanes(dtype: str, count: int) -> str:
     return scalar(dtype) if count == 1 else f"{scalar(dtype)}x{count}"
 
 
+@cache
 def like(model: str, dtype: str) -> str:
     """`dtype` with as many lanes as `model` has."""
     return with_lanes(dtype, lanes(model))
@@ -56,10 +60,12 @@ def bits(dtype: str) -> int:
     return SCALARS[scalar(dtype)]
 
 
+@cache
 def itemsize(dtype: str) -> int:
     return bits(dtype) // 8 * lanes(dtype)
 
 
+@cache
 def is_float(dtype: str) -> bool:
     return scalar(dtype) in FLOATS
 
@@ -68,10 +74,12 @@ def is_signed(dtype: str) -> bool:
     return scalar(dtype) in SIGNED
 
 
+@cache
 def is_integer(dtype: str) -> bool:
     return scalar(dtype) in SIGNED or scalar(dtype) in UNSIGNED
 
 
+@cache
 def is_storage(dtype: str) -> bool:
     return scalar(dtype) in STORAGE
 

@@ -10,9 +10,10 @@ from __future__ import annotations
 import itertools
 import numbers
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
+from types import NoneType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -29,8 +30,27 @@ DIVISIONS = frozenset({"//", "%", "truncdiv", "truncmod"})
 
 _Node = TypeVar("_Node", bound="Expr")
 _NOTHING: frozenset[Any] = frozenset()
-_interned: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
 _serials = itertools.count()
+
+
+class _Entry(weakref.ref[Any]):
+    """In the table of nodes. A `WeakValueDictionary` would do, but takes three times as long."""
+
+    __slots__ = ("key",)
+    key: tuple[object, ...]
+
+
+_interned: dict[tuple[object, ...], Callable[[], Any]] = {}  # calling an entry gives a node or None
+
+
+def _enter(key: tuple[object, ...], node: Expr) -> None:
+    entry = _interned[key] = _Entry(node, _forget)
+    entry.key = key
+
+
+def _forget(entry: _Entry, table: dict[tuple[object, ...], Any] = _interned) -> None:
+    if table.get(entry.key) is entry:
+        del table[entry.key]
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Expr, ExprLike], Expr]:
@@ -115,10 +135,10 @@ def _new(kind: type[_Node], dtype: str, operands: tuple[Expr, ...]) -> _Node:
     node = object.__new__(kind)
     variables = buffers = _NOTHING
     for operand in operands:
-        if operand.vars:
-            variables = variables | operand.vars if variables else operand.vars
-        if operand.buffers:
-            buffers = buffers | operand.buffers if buffers else operand.buffers
+        if not (more := operand.vars) <= variables:  # share a set wherever one will do
+            variables = more if variables <= more else variables | more
+        if not (others := operand.buffers) <= buffers:
+            buffers = others if buffers <= others else buffers | others
     node.dtype, node.operands, node.vars, node.buffers = dtype, operands, variables, buffers
     node.form = node.order = None
     return node
@@ -157,10 +177,11 @@ class Const(Expr):
         else:
             value = bool(value) if dtype == BOOL else dtypes.wrapped(int(value), dtype)
             key = (dtype, value)
-        node: Const | None = _interned.get(key)
+        node: Const | None = _interned.get(key, NoneType)()
         if node is None:
-            node = _interned[key] = _new(cls, dtype, ())
+            node = _new(cls, dtype, ())
             node.value = value
+            _enter(key, node)
         return node
 
     def __int__(self) -> int:
@@ -191,11 +212,12 @@ class Binary(Expr):
 
     def __new__(cls, op: str, a: Expr, b: Expr) -> Binary:
         key = (op, id(a), id(b))  # a node keeps its operands, and so their ids, alive
-        node: Binary | None = _interned.get(key)
+        node: Binary | None = _interned.get(key, NoneType)()
         if node is None:
             dtype = dtypes.like(a.dtype, BOOL) if op in COMPARISONS else a.dtype
-            node = _interned[key] = _new(cls, dtype, (a, b))
+            node = _new(cls, dtype, (a, b))
             node.op, node.a, node.b = op, a, b
+            _enter(key, node)
         return node
 
     def rebuild(self, operands: Sequence[Expr]) -> Expr:
@@ -213,14 +235,14 @@ def _intern(
     **fields: object,
 ) -> _Node:
     key = (kind, dtype, *map(id, operands), *fields.values())
-    node: _Node | None = _interned.get(key)
+    node: _Node | None = _interned.get(key, NoneType)()
     if node is None:
         node = _new(kind, dtype, operands)
         for name, value in fields.items():
             setattr(node, name, value)
         if mentions:
             node.buffers |= {mentions}
-        _interned[key] = node
+        _enter(key, node)
     return node
 
 

@@ -32,6 +32,8 @@ def as_expr(value: ExprLike, beside: str | None = None) -> Expr:
     """An expression for `value`. A Python number takes the dtype `beside`, if that can hold it."""
     if isinstance(value, Expr):
         return value
+    if type(value) is int and beside in (None, INDEX) and -(1 << 63) <= value < 1 << 63:
+        return Const(value)  # by far the commonest
     if isinstance(value, bool | np.bool_):
         return TRUE if value else FALSE
     if not isinstance(value, numbers.Real):

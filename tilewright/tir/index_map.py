@@ -128,13 +128,13 @@ class IndexMap:
         # Working with sizes in general makes a symbolic shape agree with each concrete one.
         sizes = {Var("size"): extent for extent in extents.values()}
         loops, general = self._facts(list(sizes))
-        mapped = []
+        mapped, outside = [], _on_sizes(extents.values())
         for output in self.outputs:
             ends = span(output, loops, general)
             if ends is None or not facts.nonnegative(facts.form(output)):
                 raise ArgumentError(f"the index `{output}` may be negative, or has no bound")
             extent = maximum(substitute((ends[1] + 1).expr(), sizes), 0)
-            mapped.append(_on_sizes(extents.values()).simplify(extent))
+            mapped.append(outside.simplify(extent))
         return tuple(mapped)
 
     def is_one_to_one(self, shape: Sequence[ExprLike]) -> bool:

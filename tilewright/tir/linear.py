@@ -26,7 +26,7 @@ class Linear:
 
     def plus(self, other: Linear, scale: int = 1) -> Linear:
         """`self + other * scale`."""
-        terms = dict(self.terms)
+        terms = dict(self.terms) if other.terms else self.terms
         for atom, coefficient in other.terms.items():
             if total := terms.get(atom, 0) + coefficient * scale:
                 terms[atom] = total

@@ -1,7 +1,8 @@
 """Walking and rewriting programs. A rewrite that changes nothing returns the same node."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from operator import is_
 from typing import Any, TypeVar, overload
 
@@ -113,6 +114,11 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
             pending += current.operands[::-1]
 
 
+@lru_cache(maxsize=256)  # passes ask again at each loop around a store
+def selects_in(expr: Expr) -> tuple[Select, ...]:
+    return tuple(part for part in subexpressions(expr) if isinstance(part, Select))
+
+
 def operand_guards(expr: Expr) -> tuple[Expr, ...]:
     """For each operand of `expr`, the condition under which it is evaluated."""
     if isinstance(expr, Select):
@@ -136,16 +142,23 @@ def expr_rewriter(
     change: Callable[[Expr], Expr], within: Callable[[Expr], object] = lambda _: True
 ) -> Callable[[Expr], Expr]:
     """A function that applies `change` innermost first, skipping what `within` rejects."""
-    done: dict[Expr, Expr] = {}
+    return _Rewriter(change, within, {}).visit
 
-    def visit(expr: Expr) -> Expr:
-        if not within(expr):
+
+@dataclass(slots=True)
+class _Rewriter:
+    """Not a closure: one that calls itself is a cycle, so `done` would wait for the collector."""
+
+    change: Callable[[Expr], Expr]
+    within: Callable[[Expr], object]
+    done: dict[Expr, Expr]
+
+    def visit(self, expr: Expr) -> Expr:
+        if not self.within(expr):
             return expr
-        if (result := done.get(expr)) is None:
-            result = done[expr] = change(map_operands(expr, visit))
+        if (result := self.done.get(expr)) is None:
+            result = self.done[expr] = self.change(map_operands(expr, self.visit))
         return result
-
-    return visit
 
 
 def in_lane(expr: Expr, lane: Var) -> Expr:
@@ -209,15 +222,7 @@ def substitute(node: Expr, values: Mapping[Var, Expr]) -> Expr: ...
 def substitute(node: Stmt, values: Mapping[Var, Expr]) -> Stmt: ...
 def substitute(node: Expr | Stmt, values: Mapping[Var, Expr]) -> Expr | Stmt:
     """Replace uses of variables, all at once."""
-    done, replaced = dict[Expr, Expr](values.items()), frozenset(values)
-
-    def visit(expr: Expr) -> Expr:
-        if replaced.isdisjoint(expr.vars):
-            return expr
-        if (result := done.get(expr)) is None:
-            result = done[expr] = expr.rebuild([visit(operand) for operand in expr.operands])
-        return result
-
+    visit = substituter(values)
     if isinstance(node, Expr):
         return visit(node)
 
@@ -229,6 +234,20 @@ def substitute(node: Expr | Stmt, values: Mapping[Var, Expr]) -> Expr | Stmt:
         return map_expressions(stmt, visit)
 
     return rewrite(node, change)
+
+
+def substituter(values: Mapping[Var, Expr]) -> Callable[[Expr], Expr]:
+    """`substitute` for many expressions, which does their common parts once."""
+    return partial(_substituted, frozenset(values), dict(values.items()))
+
+
+def _substituted(replaced: frozenset[Var], done: dict[Expr, Expr], expr: Expr) -> Expr:
+    if replaced.isdisjoint(expr.vars):
+        return expr
+    if (result := done.get(expr)) is None:
+        operands = [_substituted(replaced, done, operand) for operand in expr.operands]
+        result = done[expr] = expr.rebuild(operands)
+    return result
 
 
 def map_annotation(value: Any, change: Callable[[Expr], Expr]) -> Any:

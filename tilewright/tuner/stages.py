@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tilewright.codegen.memory import SHORT_STRIDES
 from tilewright.lower.nests import nests
@@ -95,8 +95,7 @@ class Stage:
         self.stores = find_all(block.body, Store)
         self.store, self.written = self.stores[0], [store.buffer for store in self.stores]
         self.cell = Load(self.store.buffer, self.store.indices)
-        values = (expr for stmt in walk(block.body) for expr in expressions(stmt)[-1:])
-        self._parts = list(dict.fromkeys(x for value in values for x in subexpressions(value)))
+        self._parts = _parts_of(block.body)
         self.loads = [
             x for x in self._parts if isinstance(x, Load) and x.buffer not in self.written
         ]
@@ -154,10 +153,7 @@ class Stage:
 
     def stride(self, load: Load, axis: Var) -> int | None:
         """The cells between two steps of `axis`, or None if that is not one constant."""
-        if axis not in load.vars:
-            return 0
-        stride = stride_along(flat_index(load.indices, load.buffer.shape), axis)
-        return None if stride is None or stride.terms else stride.const
+        return _stride(load, axis) if axis in load.vars else 0
 
     def strided_along(self, axis: Var) -> list[Load]:
         """The loads that a vector along `axis` would have to gather."""
@@ -218,6 +214,18 @@ class Stage:
         if self.is_product and any(used.intersection(self.reduced) for used in sliding):
             each *= 1.12  # its vectors straddle cache lines
         return steps / width * -(-width // self.lanes) * each
+
+
+@lru_cache(maxsize=256)  # each rule makes its own stages, mostly of the same bodies
+def _parts_of(body: Stmt) -> tuple[Expr, ...]:
+    values = (expr for stmt in walk(body) for expr in expressions(stmt)[-1:])
+    return tuple(dict.fromkeys(part for value in values for part in subexpressions(value)))
+
+
+@lru_cache(maxsize=1024)
+def _stride(load: Load, axis: Var) -> int | None:
+    stride = stride_along(flat_index(load.indices, load.buffer.shape), axis)
+    return None if stride is None or stride.terms else stride.const
 
 
 def stages_of(func: PrimFunc, context: Context) -> list[Stage]:
