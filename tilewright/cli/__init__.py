@@ -1,5 +1,7 @@
 """The `tilewright` command. A subcommand imports what it needs, so running loads no compiler."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -21,6 +23,7 @@ def application() -> "typer.Typer":
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # collecting every module at exit takes a quarter of a short command
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         try:

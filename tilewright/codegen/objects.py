@@ -11,7 +11,7 @@ from tilewright.runtime.abi import entry_symbol
 from tilewright.target import Target
 from tilewright.tir import PrimFunc
 
-BATCH_CHARACTERS = 60_000  # of LLVM's text: enough to outweigh the cost of starting on a module
+BATCH_CHARACTERS = 30_000  # of LLVM's text: enough to outweigh the cost of starting on a module
 
 
 class ObjectWriter:
