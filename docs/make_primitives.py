@@ -43,6 +43,10 @@ order. `python -m tests.schedule.fuzz --count 20000` checks random schedules aga
 interpreter and compiled code, and prints how many steps each primitive accepted. None of
 those schedules fails, and every primitive that changes a program accepts 100 or more steps.
 
+A step takes time for the top-level loop nests that it names. One that moves a block or changes a
+buffer also takes time for the nests that share a temporary or an output with those. Naming the root
+block, or reading `sch.mod` after a change, takes time for the whole function.
+
 Where no proof is found, a step is refused even though it may be legal. The known cases are in
 [Porting from TVM](porting.md#steps-that-are-refused).
 """

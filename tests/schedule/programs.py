@@ -210,17 +210,24 @@ class Program:
                     name, (rows, columns), f"{cell} = {cell} * {self.number(3)}", where=where
                 )
 
-    def source(self):
+    def source(self, late=False):
+        """With `late`, each temporary is declared just before the loops that first use it."""
         outputs = {self.tensors[-1], *(t for t in self.tensors if self.rng.random() < 0.1)}
         params = [name for name in self.shapes if name in self.params or name in outputs]
-        declarations = [
-            f"{name} = T.{f'match_buffer({name.lower()}_, ' if name in params else 'alloc_buffer('}"
+        declarations = {
+            name: f"{name} = "
+            f"T.{f'match_buffer({name.lower()}_, ' if name in params else 'alloc_buffer('}"
             f"({rows}, {columns}), '{self.dtype}')"
             for name, (rows, columns) in self.shapes.items()
-        ]
+        }
+        lines = list(self.lines)
+        for name in [name for name in self.shapes if late and name not in params]:
+            use = next(at for at, line in enumerate(lines) if f"{name}[" in line)
+            start = max(at for at in range(use + 1) if not lines[at].startswith(" "))
+            lines.insert(start, declarations.pop(name))
         header = f"@T.prim_func\ndef main({', '.join(f'{p.lower()}_: T.handle' for p in params)}):"
         sizes = ["n = T.int64()"] if self.shapes["A"][0] == "n" else []
-        return "\n    ".join([header, *sizes, *declarations, *self.lines]) + "\n"
+        return "\n    ".join([header, *sizes, *declarations.values(), *lines]) + "\n"
 
 
 STAGES = {
@@ -234,4 +241,4 @@ def random_program(rng):
     for stage in rng.choices(list(STAGES), list(STAGES.values()), k=rng.choice([1, 2, 2, 3])):
         newest = program.tensors[-1]
         getattr(program, stage)(newest, *program.shapes[newest])
-    return from_source(program.source())
+    return from_source(program.source(late=rng.random() < 0.25))

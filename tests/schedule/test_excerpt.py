@@ -4,6 +4,7 @@ import copy
 import math
 import random
 import sys
+import tracemalloc
 from itertools import count, pairwise
 
 import pytest
@@ -30,12 +31,14 @@ SUM = """
             {out}[v] += {source}[v] * W[r]"""
 
 
-def chain(length, stage=MAP, name="T{}"):
+def chain(length, stage=MAP, name="T{}", late=False):
     """Each block reads what the one before it wrote, and all read W."""
     buffers = ["A", *(f"T{n}" for n in range(length - 1)), "B"]
     text = "@T.prim_func\ndef f(A: T.Buffer((8,)), W: T.Buffer((8,)), B: T.Buffer((8,))):"
-    text += "".join(f"\n    {buffer} = T.alloc_buffer((8,))" for buffer in buffers[1:-1])
+    declared = {buffer: f"\n    {buffer} = T.alloc_buffer((8,))" for buffer in buffers[1:-1]}
+    text += "" if late else "".join(declared.values())
     for number, (source, out) in enumerate(pairwise(buffers)):
+        text += declared.get(out, "") if late else ""
         text += stage.format(name=name.format(number), source=source, out=out)
     return from_source(text)
 
@@ -77,16 +80,25 @@ STEPS = {  # on a block, and the next
 }
 
 
+@pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("name", STEPS)
-def test_a_step_does_no_more_work_in_a_longer_function(name):
+def test_a_step_does_no_more_work_in_a_longer_function(name, late):
     stage, step = STEPS[name]
 
     def work(length):
-        sch = Schedule(chain(length, stage))
+        sch = Schedule(chain(length, stage, late=late))
         step(sch, "T2", "T3")
         return lines_run(lambda: step(sch, "T8", "T9"))
 
     assert work(200) < 1.1 * work(20)
+
+
+@pytest.mark.parametrize("length", [4, 20])
+@pytest.mark.parametrize("name", ["reverse_compute_at", "reverse_compute_inline"])
+def test_a_block_that_moves_up_takes_its_late_allocation_along(name, length):
+    sch = Schedule(func := chain(length, late=True))
+    STEPS[name][1](sch, "T0", "T1")
+    assert_preserved(func, sch)
 
 
 def test_naming_repeated_blocks_and_handles_takes_linear_work():
@@ -102,6 +114,19 @@ def test_naming_repeated_blocks_and_handles_takes_linear_work():
         return lines_run(name_all)
 
     assert work(200) < 12 * work(20)
+
+
+def test_a_step_on_the_root_takes_linear_memory():
+    def peak(length):
+        sch = Schedule(chain(length))
+        tracemalloc.start()
+        try:
+            assert len(sch.get_child_blocks(sch.get_block("root"))) == length
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(500) < 15 * peak(50)
 
 
 def branching_program(rng):

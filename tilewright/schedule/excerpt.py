@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, count
 
-from tilewright.schedule.site import Key, paths
+from tilewright.schedule.site import Key, places
 from tilewright.schedule.table import Table
 from tilewright.tir.dependence import buffers_within
 from tilewright.tir.expr import ZERO, Buffer, Var
@@ -103,7 +103,7 @@ class Excerpt:
 
 def unused_name(excerpt: Excerpt, name: str, avoid: Iterable[str] = ()) -> str:
     """`name`, with a number added if a block or a buffer of the whole function already has it."""
-    keys = [*paths(excerpt.func.body), *excerpt.func.buffers, *avoid]
+    keys = [*places(excerpt.func.body), *excerpt.func.buffers, *avoid]
     keys = [key for key in keys if not isinstance(key, Var) and key not in excerpt.gaps]
     taken = {key if isinstance(key, str) else key.name for key in keys}
     candidates = (f"{name}_{n}" if n else name for n in count())

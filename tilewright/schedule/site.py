@@ -21,6 +21,7 @@ from tilewright.tir.stmt import (
     PrimFunc,
     Seq,
     Stmt,
+    Store,
     pack,
     unpack,
 )
@@ -28,6 +29,7 @@ from tilewright.tir.visit import children, with_children
 
 Node_co = TypeVar("Node_co", bound=Stmt, covariant=True)
 Key = Var | str | Buffer  # a loop's variable, a block's name, or what an allocation allocates
+Place = tuple[Stmt, "Place | None"]  # a statement, and the place of the one around it
 
 
 @dataclass(slots=True, eq=False)
@@ -143,45 +145,55 @@ def _on_entry(params: tuple[Buffer | Var, ...]) -> Analyzer:
 
 
 @lru_cache(maxsize=8)
-def paths(body: Stmt) -> dict[Key, tuple[Stmt, ...]]:
-    """The path to every loop, block and allocation, in program order."""
-    found: dict[Key, tuple[Stmt, ...]] = {}
-    pending: list[tuple[Stmt, ...]] = [(body,)]
+def places(body: Stmt) -> dict[Key, Place]:
+    """Where every loop, block and allocation is, in program order."""
+    found: dict[Key, Place] = {}
+    pending: list[Place] = [(body, None)]
     while pending:
-        path = pending.pop()
-        stmt = path[-1]
+        stmt, _ = place = pending.pop()
         if isinstance(stmt, For):
-            found[stmt.var] = path
-            pending.append((*path, stmt.body))
-            continue
-        if isinstance(stmt, Block):
-            found[stmt.name] = path
+            found[stmt.var] = place
+            pending.append((stmt.body, place))
         elif isinstance(stmt, Allocate):
-            found[stmt.buffer] = path
-        pending += [(*path, child) for child in reversed(children(stmt))]
+            found[stmt.buffer] = place
+            pending.append((stmt.body, place))
+        elif not isinstance(stmt, Store):
+            if isinstance(stmt, Block):
+                found[stmt.name] = place
+            pending += [(child, place) for child in reversed(children(stmt))]
     return found
 
 
+def find(func: PrimFunc, key: Key) -> Site[Any]:
+    path = []
+    place: Place | None = places(func.body)[key]
+    while place:
+        stmt, place = place
+        path.append(stmt)
+    return Site(func, tuple(reversed(path)))
+
+
 def find_loop(func: PrimFunc, var: Var) -> Site[For]:
-    return Site(func, paths(func.body)[var])
+    return find(func, var)
 
 
 def find_block(func: PrimFunc, name: str) -> Site[Block]:
-    return Site(func, paths(func.body)[name])
+    return find(func, name)
 
 
 def find_allocation(func: PrimFunc, buffer: Buffer) -> Site[Allocate] | None:
     """None for a parameter."""
-    path = paths(func.body).get(buffer)
-    return Site(func, path) if path else None
+    return find(func, buffer) if buffer in places(func.body) else None
 
 
-def blocks_under(site: Site[Stmt]) -> list[Site[Block]]:
+def blocks_under(stmt: Stmt) -> list[Block]:
     """The outermost blocks inside a statement, in program order."""
-    found: list[Site[Block]] = []
-    for stmt in children(site.node):
-        inner = site.child(stmt)
-        found += [inner] if isinstance(stmt, Block) else blocks_under(inner)
+    found, pending = [], list(reversed(children(stmt)))
+    while pending:
+        if isinstance(inner := pending.pop(), Block):
+            found.append(inner)
+        else:
+            pending += reversed(children(inner))
     return found
 
 

@@ -20,7 +20,7 @@ from tilewright.schedule.excerpt import Excerpt
 from tilewright.schedule.handles import BlockRV, Handle, LoopRV
 from tilewright.schedule.races import CONCURRENT, raced_on
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Key, Site, paths
+from tilewright.schedule.site import Key, Site, find, places
 from tilewright.schedule.table import Table
 from tilewright.schedule.trace import PRIMITIVES, Step, Trace
 from tilewright.tir.expr import Buffer, Const, Expr, Var
@@ -112,14 +112,14 @@ class State:
         if not isinstance(block, str):
             return self._site(block, BlockRV, "block")
         func = self.excerpt.func
-        if block not in paths(func.body):
+        if block not in places(func.body):
             raise Refusal(
                 'there is no block called "{name}"',
                 hint="use one of {names}",
                 name=block,
                 names=[each.name for each in find_all(self.func.body, Block)],
             )
-        return Site(func, paths(func.body)[block])
+        return find(func, block)
 
     def loop(self, loop: LoopRV) -> Site[For]:
         return self._site(loop, LoopRV, "loop")
@@ -137,7 +137,7 @@ class State:
                 noun=noun,
             )
         function, key = target
-        if function != self.working or key not in paths((func := self.excerpt.func).body):
+        if function != self.working or key not in places((func := self.excerpt.func).body):
             raise Refusal(
                 "the handle is stale: {noun} {name} is no longer in function {function}",
                 hint="use the handles from the step that replaced it, or look it up again",
@@ -145,7 +145,7 @@ class State:
                 name=handle.name,
                 function=self.working,
             )
-        return Site(func, paths(func.body)[key])
+        return find(func, key)
 
     def value(self, given: Any) -> Any:
         """`given`, with sampled values in place of their handles."""
@@ -210,14 +210,13 @@ class State:
     def commit(self, func: PrimFunc, suspects: Collection[Buffer] = ()) -> None:
         """Make `func` the excerpt, unless a concurrent loop now races on one of `suspects`."""
         excerpt = self.excerpt
-        before, after = paths(excerpt.func.body), paths(func.body)
-        for key, path in after.items() if suspects else ():
-            loop = path[-1]
+        before, after = places(excerpt.func.body), places(func.body)
+        for key, (loop, _) in after.items() if suspects else ():
             if not isinstance(loop, For) or loop.kind not in CONCURRENT:
                 continue
-            if key in before and before[key][-1] is loop:
+            if key in before and before[key][0] is loop:
                 continue
-            if buffer := raced_on(loop, Site(func, path).analyzer(), suspects):
+            if buffer := raced_on(loop, find(func, key).analyzer(), suspects):
                 raise Refusal(
                     "{loop} is {kind}, and its iterations could then race on {buffer}",
                     hint="choose a place outside {loop}, or leave that loop serial",

@@ -11,7 +11,7 @@ from tilewright.schedule.fission import distributed, forwarded, is_fixed, is_pla
 from tilewright.schedule.handles import BlockRV
 from tilewright.schedule.nests import wrapped
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import paths
+from tilewright.schedule.site import places
 from tilewright.schedule.state import State, primitive
 from tilewright.tir.access import accesses
 from tilewright.tir.analyzer import Analyzer
@@ -71,7 +71,7 @@ def _inferred(func: PrimFunc, together: bool) -> tuple[PrimFunc, list[str]]:
     if all(map(_is_settled, children(func.body) if has_root else [func.body])):
         raise Refusal("every statement has a block and loops of its own", hint="skip this step")
     func = func if has_root else func.with_body(Block("root", (), func.body))
-    allocated = [key for key in paths(func.body) if isinstance(key, Buffer)]
+    allocated = [key for key in places(func.body) if isinstance(key, Buffer)]
     root, finder = forwarded(settled(func, allocated).body), _Finder(func)
     assert isinstance(root, Block)
     body = finder.sequence(pack(*distributed(root.body, finder.sizes, together)), {})
@@ -120,7 +120,7 @@ class _Nest:
 class _Finder:
     def __init__(self, func: PrimFunc) -> None:
         self.sizes, self.names = Analyzer.of(func), list[str]()
-        self._taken = {"root", *(key for key in paths(func.body) if isinstance(key, str))}
+        self._taken = {"root", *(key for key in places(func.body) if isinstance(key, str))}
         self._buffer_name = namer(Excerpt(func))
 
     def sequence(self, stmt: Stmt, outer: Mapping[Var, Expr]) -> Stmt:

@@ -144,7 +144,7 @@ def reverse_compute_inline(sch: State, block: BlockRV | str) -> None:
             hint="use compute_inline to fold it into its consumers",
             block=stage.block,
         )
-    producer = as_stage(candidates[-1])
+    producer = as_stage(sch.block(candidates[-1].name))
     first = only_store(producer)
 
     def combine(store: Store) -> Block:

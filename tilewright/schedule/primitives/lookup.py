@@ -44,7 +44,7 @@ def get_loops(sch: State, block: BlockRV | str) -> list[LoopRV]:
 @local_primitive
 def get_child_blocks(sch: State, block_or_loop: BlockRV | LoopRV) -> list[BlockRV]:
     """The outermost blocks inside a block or a loop, in program order."""
-    return _handles(sch, blocks_under(sch.block_or_loop(block_or_loop)))
+    return _handles(sch, blocks_under(sch.block_or_loop(block_or_loop).node))
 
 
 @primitive
@@ -62,11 +62,9 @@ def get_consumers(sch: State, block: BlockRV | str) -> list[BlockRV]:
 @local_primitive
 def get_output_blocks(sch: State, scope_block: BlockRV | str) -> list[BlockRV]:
     """The blocks directly inside `scope_block` that write a buffer which outlives it."""
-    scope = sch.block(scope_block)
-    outputs = buffers_used(scope.node)[1].keys()
-    return _handles(
-        sch, [b for b in blocks_under(scope) if outputs & buffers_used(b.node)[1].keys()]
-    )
+    scope = sch.block(scope_block).node
+    outputs = buffers_used(scope)[1].keys()
+    return _handles(sch, [b for b in blocks_under(scope) if outputs & buffers_used(b)[1].keys()])
 
 
 @local_primitive
@@ -74,14 +72,14 @@ def enter_postproc(sch: State) -> None:
     """Mark the place in the trace at which a replay with `remove_postproc` stops."""
 
 
-def _handles(sch: State, blocks: Sequence[Site[Block]]) -> list[BlockRV]:
-    return [sch.block_handle(block.node.name) for block in blocks]
+def _handles(sch: State, blocks: Sequence[Block]) -> list[BlockRV]:
+    return [sch.block_handle(block.name) for block in blocks]
 
 
-def _neighbours(site: Site[Block]) -> tuple[list[Site[Block]], list[Site[Block]]]:
+def _neighbours(site: Site[Block]) -> tuple[list[Block], list[Block]]:
     """The blocks of the same scope that come before this one, and those that come after."""
-    blocks = blocks_under(site.scope) if site.depth else [site]
-    place = [block.node for block in blocks].index(site.node)
+    blocks = blocks_under(site.scope.node) if site.depth else [site.node]
+    place = blocks.index(site.node)
     return blocks[:place], blocks[place + 1 :]
 
 
@@ -89,12 +87,12 @@ def _feeds(first: Block, second: Block) -> bool:
     return any(buffers_used(first)[1].keys() & used.keys() for used in buffers_used(second))
 
 
-def producers(site: Site[Block]) -> list[Site[Block]]:
-    return [other for other in _neighbours(site)[0] if _feeds(other.node, site.node)]
+def producers(site: Site[Block]) -> list[Block]:
+    return [other for other in _neighbours(site)[0] if _feeds(other, site.node)]
 
 
-def consumers(site: Site[Block]) -> list[Site[Block]]:
-    return [other for other in _neighbours(site)[1] if _feeds(site.node, other.node)]
+def consumers(site: Site[Block]) -> list[Block]:
+    return [other for other in _neighbours(site)[1] if _feeds(site.node, other)]
 
 
 def operands(block: Block, kind: str) -> list[Buffer]:

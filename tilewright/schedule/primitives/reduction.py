@@ -10,7 +10,7 @@ from tilewright.schedule.handles import BlockRV, LoopRV
 from tilewright.schedule.moves import preceded, require_own_loop
 from tilewright.schedule.nests import copied, wrapped
 from tilewright.schedule.refusal import Refusal
-from tilewright.schedule.site import Site, blocks_under
+from tilewright.schedule.site import Site, blocks_under, find_block
 from tilewright.schedule.stages import Stage, as_stage, other_user
 from tilewright.schedule.state import State, local_primitive
 from tilewright.tir.coverage import self_contained
@@ -192,11 +192,9 @@ def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
 
 def _sole_reduction(target: Site[For]) -> Stage:
     blocks = [
-        site
-        for site in blocks_under(target)
-        if any(
-            a.kind is AxisKind.REDUCE and target.node.var in a.value.vars for a in site.node.axes
-        )
+        block
+        for block in blocks_under(target.node)
+        if any(a.kind is AxisKind.REDUCE and target.node.var in a.value.vars for a in block.axes)
     ]
     if len(blocks) != 1:
         raise Refusal(
@@ -204,7 +202,7 @@ def _sole_reduction(target: Site[For]) -> Stage:
             hint="choose a loop that is bound to a reduce axis",
             loop=target.node,
         )
-    return as_stage(blocks[0])
+    return as_stage(find_block(target.func, blocks[0].name))
 
 
 def _require_outermost(block: Block, outer: Sequence[For]) -> None:

@@ -151,7 +151,7 @@ def sample_compute_location(
     is, or -2 to inline it.
     """
     site = sch.block(block)
-    loops = [loop for consumer in consumers(site)[:1] for loop in consumer.loops()]
+    loops = [loop for consumer in consumers(site)[:1] for loop in sch.block(consumer.name).loops()]
     places = {-2: INLINE, -1: ROOT} | {place: loop.node.var for place, loop in enumerate(loops)}
 
     def is_legal(place: int) -> bool:
