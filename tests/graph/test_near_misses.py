@@ -6,6 +6,8 @@ from onnx import TensorProto
 
 from tests.graph.models import Net, assert_close, compile_program, run_program
 from tests.graph.near_misses import LOWEST, NearMiss
+from tilewright import graph
+from tilewright.relay_import import import_model
 
 SEEN = np.tri(4, dtype=bool)
 PADDING = np.arange(4) < 2
@@ -80,3 +82,89 @@ def test_exact_arithmetic_stays_exact_in_front_of_a_rounding(scaling, rounding):
 def test_random_near_misses(seed):
     random = NearMiss(seed)
     random.net.check(*random.outputs, tolerance=1e-4)
+
+
+ROUNDER = 12582912.0  # 1.5 * 2^23, at which float32 holds only whole numbers
+
+
+def dense(net, x, weights, op):
+    if op == "MatMul":
+        return net.MatMul(net.input(x), weights)
+    return net.Conv(net.input(x[..., None]), weights.T[..., None])
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Conv"])
+@pytest.mark.parametrize(
+    ("size", "steps"),
+    [
+        (1, [("Add", ROUNDER), ("Add", -ROUNDER)]),
+        (1, [("Add", 1e8), ("Add", -1e8)]),
+        (1, [("Add", 0.4), ("Add", ROUNDER), ("Sub", ROUNDER)]),
+        (1, [("Add", ROUNDER), ("Mul", 0.375), ("Sub", ROUNDER * 0.375)]),
+        (1, [("Add", 3e38), ("Add", 3e38), ("Add", -3e38)]),
+        (1e-7, [("Add", 1.0), ("Add", -1.0)]),
+    ],
+)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_constants_whose_order_shows_stay_in_order(size, steps, channels, op):
+    net = Net()
+    y = dense(net, net.random(8, 2) * np.float32(size), net.random(2, 3) * 4, op)
+    for name, number in steps:
+        y = net.node(name, y, np.full((channels, 1)[: 1 + (op == "Conv")], number, "float32"))
+    net.check(y, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Conv"])
+@pytest.mark.parametrize(
+    ("x", "weights", "factor"),
+    [
+        ([1e-30, 0], [1e30, 1e30], 1e30),  # the weights would overflow
+        ([1e-30, 0], [3e38, 1], 2.0),
+        ([1e30, 1e30], [1e-30, 1e-30], 1e-30),  # or vanish
+        ([1e38, 0], [1e-37, 1], 1e-10),
+        ([np.inf, 1], [1e-40, 1], 1e-8),  # and so turn an infinity into NaN
+        ([1e10, 1e10], [1, -0.5], 1e30),  # as two infinite terms would
+        ([1, -1], [1, 1], -2.0),  # the sign of a zero
+        ([-1, -1], [1, 1], 0.0),
+    ],
+)
+def test_a_factor_stays_out_of_weights_that_it_would_spoil(x, weights, factor, op):
+    net = Net()
+    x, weights = np.array([x], "float32"), np.array([weights], "float32").T
+    y = net.Mul(dense(net, x, weights, op), factor)
+    net.check(net.Reciprocal(y))
+
+
+def test_a_zero_in_an_output_keeps_its_sign():
+    net = Net()
+    y = net.Mul(net.MatMul(net.input(np.zeros((2, 3), "float32")), net.random(3, 4)), -2.0)
+    (result,) = run_program(compile_program(net.model(net.Transpose(y))), net.feeds)
+    assert np.signbit(result).all()
+
+
+def test_batch_normalization_is_folded_whatever_its_signs():
+    net = Net()
+    y = net.Conv(net.input((1, 2, 3, 3)), net.random(3, 2, 1, 1), net.random(3))
+    scale = np.array([-1, 0, 2], "float32")
+    y = net.BatchNormalization(y, scale, net.random(3), net.random(3), net.random(3) + 2)
+    text = str(graph.optimize(import_model(net.model(y))))
+    assert (text.count("multiply"), text.count("add")) == (0, 1)
+    net.check(y)
+
+
+def test_scores_that_are_rounded_keep_their_divisions():
+    net, whole = Net(), np.arange(1, 41, dtype="float32")
+    dots = net.MatMul(net.input(np.full((2, 1), 41, "float32")), net.input(whole[None]))
+    net.check(net.MatMul(net.Softmax(net.Floor(net.Div(dots, 41.0))), net.random(40, 2)))
+
+
+def test_scales_that_keep_scores_finite_stay_in_front():
+    net = Net()
+    q, k = (net.Mul(net.input(net.random(4, 4) * np.float32(1e20)), 0.002) for _ in range(2))
+    net.check(net.MatMul(net.Softmax(net.MatMul(q, k)), net.random(4, 2)))
+
+
+def test_scales_whose_product_overflows_stay_apart():
+    net, zeros = Net(), np.zeros((2, 4), "uint8")
+    a = net.DequantizeLinear(net.input(zeros), 1e30)
+    net.check(net.MatMul(a, net.DequantizeLinear(net.input(zeros.T + 1), 1e30)))

@@ -7,21 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.graph.ir import Attributes, Graph, Value, apply, credit, rewrite, scalar
+from tilewright.graph.ir import Attributes, Graph, Value, apply, constant, credit, rewrite, scalar
 from tilewright.graph.layout import reshaped, transposed
+from tilewright.graph.safety import Span, before_jumps, with_telling_zeros
 from tilewright.ops import elementwise, movement, product, window
 from tilewright.ops.elementwise import FUNCTIONS, add, divide, multiply
-from tilewright.ops.operator import Kind
-from tilewright.ops.quantize import quantize
+from tilewright.ops.operator import Operator
 from tilewright.ops.sizes import static
-from tilewright.tir import dtypes
 from tilewright.tir.expr import ONE, ZERO, Const
-
-# Their results jump, so the last bit of an operand can change them by any amount.
-_JUMPS = (
-    *(FUNCTIONS[name] for name in ("floor", "ceil", "round", "trunc")),
-    elementwise.sign, elementwise.floor_mod, elementwise.trunc_mod,
-)  # fmt: skip
 
 
 def converted(x: Value, dtype: str) -> Value:
@@ -56,20 +49,6 @@ def share_equal_nodes(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _before_jumps(graph: Graph) -> set[Value]:
-    """The floats that are later rounded or compared, with no product or convolution between.
-
-    Quantizing does not count: a model that does it allows for a code that is off by one.
-    """
-    found: set[Value] = set()
-    for value in reversed(graph.values()):
-        discrete = value.kind is Kind.ELEMENTWISE and not dtypes.is_float(value.dtype)
-        jumps = value.op in _JUMPS or (discrete and value.op is not quantize)
-        if jumps or (value in found and value.kind is not Kind.CONTRACTION):
-            found.update(x for x in value.inputs if dtypes.is_float(x.dtype))
-    return found
-
-
 def per_channel(value: Value) -> tuple[Value, Value] | None:
     """A binary node's operands, if one is a constant that varies only along the last axis."""
     for x, other in (value.inputs, value.inputs[::-1]):
@@ -78,30 +57,68 @@ def per_channel(value: Value) -> tuple[Value, Value] | None:
     return None
 
 
-def _fold_channel_arithmetic(value: Value, uses: Counter[Value]) -> Value | None:
+class _ChannelFolder:
     """(x @ w + b) * s  ->  x @ (w * s) + b * s        (x @ w + b) + c  ->  x @ w + (b + c)"""
-    if value.op not in (add, multiply) or not (outer := per_channel(value)):
-        return None
-    (inner, factor), bias = outer, None
-    if inner.op is add and uses[inner] <= 1 and (biased := per_channel(inner)):
-        inner, bias = biased
-    if inner.op not in (window.conv, product.matmul) or value.dtype != "float32":
-        return None
-    x, weights = inner.inputs
-    if value.op is add:
-        return bias and apply(add, inner, apply(add, bias, factor))
-    # Infinite weights would turn sums into NaN that the factor itself leaves infinite.
-    if uses[inner] > 1 or not weights.is_constant or not np.isfinite(factor.array).all():
-        return None
-    assert inner.op is not None
-    scaled = apply(inner.op, x, apply(multiply, weights, factor), **inner.attrs)
-    credit(scaled, inner.sources + value.sources)
-    return apply(add, scaled, apply(multiply, bias, factor)) if bias else scaled
+
+    def __init__(self) -> None:
+        self._spans: dict[Value, Span] = {}  # of weights, which are read at most once
+
+    def __call__(self, value: Value, uses: Counter[Value]) -> Value | None:
+        if value.op not in (add, multiply) or not (outer := per_channel(value)):
+            return None
+        (inner, other), bias = outer, None
+        if inner.op is add and uses[inner] <= 1 and (biased := per_channel(inner)):
+            inner, bias = biased
+        if inner.op not in (window.conv, product.matmul) or value.dtype != "float32":
+            return None
+        if not inner.inputs[1].is_constant:
+            return None
+        if value.op is add:
+            return bias and self._shifted(inner, bias, other)
+        return self._scaled(inner, bias, other, value.sources) if uses[inner] <= 1 else None
+
+    def _span(self, weights: Value) -> Span:
+        if weights not in self._spans:
+            self._spans[weights] = Span.of(weights.array)
+        return self._spans[weights]
+
+    def _shifted(self, sums: Value, bias: Value, shift: Value) -> Value | None:
+        first, second = bias.array, shift.array
+        larger, total = max(Span.of(first).most, Span.of(second).most), _computed(add, bias, shift)
+        # Where they cancel, or dwarf the sums, the digits that the first addition drops would show.
+        others = self._span(sums.inputs[1]), Span.of(total.array)
+        return apply(add, sums, total) if all(x.hides_rounding(larger) for x in others) else None
+
+    def _scaled(
+        self, sums: Value, bias: Value | None, factor: Value, sources: tuple[str, ...]
+    ) -> Value | None:
+        x, weights = sums.inputs
+        span, scales = self._span(weights), Span.of(factor.array)
+        if not span.can_scale(scales):
+            return None
+        if bias and not span.hides_rounding(Span.of(bias.array).most):
+            return None
+        assert sums.op is not None
+        self._spans[weights := apply(multiply, weights, factor)] = span.times(scales)
+        scaled = credit(apply(sums.op, x, weights, **sums.attrs), sums.sources + sources)
+        return apply(add, scaled, _computed(multiply, bias, factor)) if bias else scaled
+
+
+def _computed(op: Operator, a: Value, b: Value) -> Value:
+    """Folded at once, or each link of a long chain would go through all before it."""
+    return constant(apply(op, a, b).array, name=op.name)
+
+
+def _may_flip_zero(value: Value) -> bool:
+    """A sum of zero is positive. Times a factor that is not, it may come out negative."""
+    pair = per_channel(value) if value.op is multiply else None
+    return pair is not None and not (pair[1].array > 0).all()
 
 
 def fold_channel_arithmetic(graph: Graph) -> Graph:
     """Fold batch normalization, and the like, into the weights and bias in front of it."""
-    return rewrite(graph, _fold_channel_arithmetic, spared=_before_jumps(graph))
+    spared = before_jumps(graph).union(filter(_may_flip_zero, with_telling_zeros(graph)))
+    return rewrite(graph, _ChannelFolder(), spared)
 
 
 def _fold_pad(value: Value, _: Counter[Value]) -> Value | None:
@@ -187,4 +204,4 @@ def _avoid_division(value: Value, uses: Counter[Value]) -> Value | None:
 
 def avoid_divisions(graph: Graph) -> Graph:
     """Multiply by a reciprocal that many cells share, where no later rounding hangs on it."""
-    return rewrite(graph, _avoid_division, spared=_before_jumps(graph))
+    return rewrite(graph, _avoid_division, spared=before_jumps(graph))

@@ -16,6 +16,7 @@ from tilewright.graph.integers import (
 )
 from tilewright.graph.ir import Graph, Value, apply, cell_total, rewrite, scalar
 from tilewright.graph.layout import reshaped, transposed
+from tilewright.graph.safety import Span
 from tilewright.ops import movement, product, window
 from tilewright.ops.elementwise import subtract
 from tilewright.ops.quantize import OTHER_SIGN, as_words, dequantize, quantize
@@ -34,6 +35,8 @@ def _is_uniform(x: Value, axes: slice | list[int]) -> bool:
     """Whether `x` is dequantized bytes whose scale and zero do not vary along some last axes."""
     if x.op is not dequantize or x.inputs[0].dtype not in OTHER_SIGN:
         return False
+    if (scale := x.inputs[1]).is_constant and not Span.of(scale.array).is_ordinary():
+        return False  # the product of two such scales may overflow or vanish
     shapes = [(*[ONE] * (x.ndim - part.ndim), *part.shape) for part in x.inputs[1:]]
     along = range(x.ndim)[axes] if isinstance(axes, slice) else axes
     return all(shape[axis] is ONE for shape in shapes for axis in along)

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from tilewright.graph.algebra import as_product, per_channel
 from tilewright.graph.causal import skip_hidden
 from tilewright.graph.ir import Graph, Value, apply, credit, rewrite, scalar, with_inputs
+from tilewright.graph.safety import jumps, shows_zero_sign
 from tilewright.ops import elementwise, movement, product, reduction
 from tilewright.ops.elementwise import add, multiply
 from tilewright.ops.operator import Kind
@@ -14,32 +15,42 @@ from tilewright.ops.product import matmul
 from tilewright.tir.expr import ZERO
 
 SCORE_STEPS = 6  # how many elementwise nodes may lie between the first product and the softmax
+LEAST_SCALE = 1 / 32  # that of a head of 1,024 features
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:
     """`x` as a value times a number, which is too near 1 to be what keeps a float32 finite."""
     scaled = as_product(x) or x
     pair = per_channel(scaled) if scaled.op is multiply and x.dtype == "float32" else None
-    if pair and 1e-3 < (scalar(pair[1]) or 0) < 1e3:  # a negative one would flip a zero's sign
+    if pair and LEAST_SCALE <= (scalar(pair[1]) or 0) <= 1 / LEAST_SCALE:  # so not a negative one
         return pair[0], scalar(pair[1])
     return x, 1.0
 
 
-def _tidy_scores(value: Value, uses: Counter[Value], steps: int = SCORE_STEPS) -> Value | None:
-    """Scores that come from a product, with its operands' scales moved after it."""
+def _tidy_scores(
+    value: Value, uses: Counter[Value], steps: int = SCORE_STEPS, exact: bool = False
+) -> Value | None:
+    """Scores that come from a product, with its operands' scales moved after it.
+
+    They stay as written if they must be `exact`, as in front of a rounding.
+    """
     if uses[value] > 1 or value.op is None:
         return None
+    if value.op is matmul and exact:
+        return value
     if value.op is matmul:
         (queries, a), (keys, b) = map(_unscaled, value.inputs)
         dots = with_inputs(value, [queries, keys])
         return dots if a * b == 1 else credit(apply(multiply, dots, a * b), value.sources)
     if value.op.kind is not Kind.ELEMENTWISE or not steps:
         return None
-    value = as_product(value) or value
+    value = value if exact else as_product(value) or value
+    exact = exact or jumps(value) or shows_zero_sign(value)
     for x in value.inputs:
-        if x.shape == value.shape and (scores := _tidy_scores(x, uses, steps - 1)):
+        if x.shape == value.shape and (scores := _tidy_scores(x, uses, steps - 1, exact)):
             others = [other for other in value.inputs if other is not x]
-            if value.op is add and others and others[0].is_constant and not others[0].array.any():
+            idle = value.op is add and others and others[0].is_constant and not exact
+            if idle and not others[0].array.any():
                 return scores  # a mask that hides nothing
             return with_inputs(value, [scores if y is x else y for y in value.inputs])
     return None
