@@ -17,6 +17,7 @@ from tilewright.tir.stmt import guarded, seq
 
 SIDE = 12
 SHAPE = [SIDE, 4 * SIDE]  # a row has room for vectors that stride
+FAR = [2, 2**31, 2**61 + 3, 2**62, 2**63 - 1, -(2**63), 5 - 2**62]  # arithmetic on these wraps
 DTYPES = ["int8", "uint8", "int32", "int16", "int64"]
 STORED = [*DTYPES, *DTYPES, "bool", "float16", "bfloat16", "float32", "float64"]
 TARGETS = [host(), *(target for target in NAMED.values() if not host().lacks(target))]
@@ -31,7 +32,7 @@ class Generator:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.pick = self.rng.choice
-        self.size = Var("n")
+        self.size, self.far = Var("n"), Var("k")
         self.inputs = [Buffer(name, SHAPE, self.pick(STORED)) for name in "AB"]
         self.outputs = [Buffer(name, SHAPE, self.pick(STORED)) for name in "CD"]
         self.loops, self.locals, self.lane = [], [], None
@@ -39,7 +40,7 @@ class Generator:
 
     def function(self):
         body = seq(self.stmt(5) for _ in range(2))
-        return tir.PrimFunc((*self.inputs, *self.outputs, self.size), body)
+        return tir.PrimFunc((*self.inputs, *self.outputs, self.size, self.far), body)
 
     def index(self, depth):
         if self.loops and self.rng.random() < 0.7:
@@ -55,7 +56,8 @@ class Generator:
 
     def value(self, depth):
         if depth <= 0:
-            return self.pick([*self.loops, *self.locals * 3, self.size, Const(self.pick([1, -3]))])
+            number = Const(self.pick([1, -3, 4, self.pick(FAR)]))
+            return self.pick([*self.loops, *self.locals * 3, self.size, self.far, number])
         a, b = self.value(depth - 1), self.value(self.rng.randrange(depth))
         match self.pick(["load", "load", "binary", "binary", "select", "cast"]):
             case "load":
@@ -68,7 +70,7 @@ class Generator:
         op = self.pick(OPERATORS)
         if op in ("//", "%", "truncdiv"):
             return select(b != 0, binary(op, a, b), a)
-        return binary(op, a, b & 7 if op == "<<" else b)  # indices are taken not to overflow
+        return binary(op, a, b)
 
     def condition(self, depth):
         test = binary(self.pick(["<", "<", "<=", "==", "!="]), self.value(depth), self.value(0))
@@ -125,7 +127,7 @@ class Generator:
 
 def check(seed):
     func = Generator(seed).function()
-    arguments = random_arguments(func, {"n": seed % SIDE}, seed)
+    arguments = random_arguments(func, {"n": seed % SIDE, "k": FAR[seed % len(FAR)]}, seed)
     expected = outputs_of(lambda *args: tir.interpret(func, *args), arguments)
     rng = random.Random(seed)
     built = tw.build(func, rng.choice(TARGETS), quick=rng.random() < 0.7)

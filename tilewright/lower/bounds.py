@@ -7,6 +7,8 @@ from tilewright.tir import (
     Binary,
     Broadcast,
     Buffer,
+    Call,
+    Cast,
     Const,
     Expr,
     Load,
@@ -17,7 +19,7 @@ from tilewright.tir import (
     Var,
     dtypes,
 )
-from tilewright.tir.intrinsics import all_of, require
+from tilewright.tir.intrinsics import all_of, maximum, require
 from tilewright.tir.visit import in_lane, map_expressions, operand_guards
 
 
@@ -59,14 +61,31 @@ def _checked_cell(
 ) -> tuple[Expr, ...]:
     def checked(index: Expr, extent: Expr) -> Expr:
         index = _shifted_ramp(index)
-        if _lanes_inside(index, extent, analyzer):
+        if _lanes_inside(index, extent, analyzer) or _has_wrapped_check(index, extent, analyzer):
             return index
-        inside = all_of([index >= 0, index < extent])
-        return require(
-            index, analyzer.simplify(inside), f"an index is out of range for {buffer.name}"
-        )
+        return _demanding(index, analyzer.simplify(all_of([index >= 0, index < extent])), buffer)
 
     return tuple(map(checked, indices, buffer.shape))
+
+
+def _demanding(index: Expr, inside: Expr, buffer: Buffer) -> Expr:
+    return require(index, inside, f"an index is out of range for {buffer.name}")
+
+
+def wrapped_check(index: Expr, extent: Expr, buffer: Buffer) -> Expr:
+    """`index`, with a check that no pass rearranges, and that so holds even if the index wraps."""
+    return _demanding(index, _unsigned_below(index, extent), buffer)
+
+
+def _unsigned_below(index: Expr, extent: Expr) -> Expr:
+    return index.astype("uint64") < maximum(extent, 0).astype("uint64")
+
+
+def _has_wrapped_check(index: Expr, extent: Expr, analyzer: Analyzer) -> bool:
+    match index:
+        case Call("require", (value, Binary("<", Cast()) as inside)):
+            return analyzer.simplify(inside) is analyzer.simplify(_unsigned_below(value, extent))
+    return False
 
 
 def _shifted_ramp(index: Expr) -> Expr:

@@ -12,6 +12,7 @@ from tilewright.lower.context import PassContext, UserPass
 from tilewright.lower.fusing import collapse_parallel, unfuse_loops
 from tilewright.lower.guards import hoist_guards
 from tilewright.lower.lanes import fold_lanes
+from tilewright.lower.overflow import guard_overflow
 from tilewright.lower.prefetch import insert_prefetches
 from tilewright.lower.registers import promote_accumulators
 from tilewright.lower.simplify import simplify
@@ -25,6 +26,7 @@ from tilewright.lower.zeros import skip_zero_terms
 from tilewright.target import Target, resolve
 from tilewright.tir import IRModule, PrimFunc, Stmt
 from tilewright.tir.headroom import headroom
+from tilewright.tir.keys import HAND_WRITTEN
 from tilewright.tir.verify import verify
 
 
@@ -42,6 +44,7 @@ class Pass:
 
 PASSES = [
     Pass(1, "BindBlockAxes", bind_block_axes),
+    Pass(1, "GuardOverflow", guard_overflow),
     Pass(1, "Simplify", simplify),
     Pass(1, "UnfuseLoops", unfuse_loops),
     Pass(1, "CheckBounds", check_bounds),
@@ -69,14 +72,22 @@ def lower(program: PrimFunc | IRModule, target: Target | str | None = None) -> I
     module = IRModule.from_expr(program)
     for func in module.values():
         verify(func)
-    return IRModule({name: lower_func(func, resolve(target)) for name, func in module.items()})
+    return IRModule(
+        {
+            name: lower_func(func, resolve(target), hand_written=True)
+            for name, func in module.items()
+        }
+    )
 
 
 @headroom
-def lower_func(func: PrimFunc, target: Target) -> PrimFunc:
-    """Lower one function that is known to be well formed."""
+def lower_func(func: PrimFunc, target: Target, *, hand_written: bool = False) -> PrimFunc:
+    """Lower one function that is known to be well formed.
+
+    Our own operators limit their sizes and indices themselves, so they skip `GuardOverflow`.
+    """
     context = PassContext.current()
-    for name, run in _steps(context, target):
+    for name, run in _steps(context, target, hand_written or HAND_WRITTEN in func.attrs):
         for instrument in context.instruments:
             instrument.run_before_pass(func, name)
         func = run(func)
@@ -85,8 +96,9 @@ def lower_func(func: PrimFunc, target: Target) -> PrimFunc:
     return func
 
 
-def _steps(context: PassContext, target: Target) -> Iterator[tuple[str, UserPass]]:
+def _steps(context: PassContext, target: Target, guarded: bool) -> Iterator[tuple[str, UserPass]]:
     passes = import_module("tilewright.lower.gpu").PASSES if target.gpu else PASSES
+    passes = [step for step in passes if guarded or step.new_body is not guard_overflow]
     steps = [(step.phase, step.name, partial(step, target=target)) for step in passes]
     for phase, function in context.user_passes:
         name = getattr(function, "__name__", type(function).__name__)

@@ -7,7 +7,7 @@ from tilewright.ops.procedure import allocating
 from tilewright.ops.sizes import agree, describe, expect, simplify
 from tilewright.te import Extern, Tensor
 from tilewright.tir.expr import Buffer, Const, Expr, Var
-from tilewright.tir.keys import SCHEDULED
+from tilewright.tir.keys import HAND_WRITTEN, SCHEDULED
 from tilewright.tir.stmt import Block, For, LoopKind, PrimFunc, Stmt
 from tilewright.tir.visit import find_all, redirect, substitute
 
@@ -63,4 +63,4 @@ def call(
 
     marked = any(loop.kind is not LoopKind.SERIAL for loop in find_all(func.body, For))
     attrs = {SCHEDULED: True} if marked or func.attrs.get(SCHEDULED) else {}
-    return Extern(wanted.name, wanted.shape, wanted.dtype, write, attrs)
+    return Extern(wanted.name, wanted.shape, wanted.dtype, write, attrs | {HAND_WRITTEN: True})

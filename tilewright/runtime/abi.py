@@ -8,6 +8,7 @@ The result is null, or a message that says why the call stopped.
 import msgspec
 
 ALIGNMENT = 64  # of every buffer that we allocate
+MOST_EXTENT = 1 << 48  # of any array. Only an empty one could be longer
 
 # The functions of `support.ll`.
 COPY = "tilewright_copy"

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tilewright.errors import ArgumentError, ExecutionError
-from tilewright.runtime.abi import ALIGNMENT, Parameter
+from tilewright.runtime.abi import ALIGNMENT, MOST_EXTENT, Parameter
 
 Array: TypeAlias = NDArray[Any]
 OPEN = -1  # an extent that a user's shape leaves as the model has it
@@ -85,8 +85,8 @@ def bind_shape(parameter: Parameter, actual: tuple[int, ...], sizes: dict[str, i
     shape, earlier = parameter.shape or (), dict(sizes)
     if len(shape) == len(actual):
         for extent, given in zip(shape, actual, strict=True):
-            if isinstance(extent, str):
-                sizes.setdefault(extent, given)
+            if isinstance(extent, str) and sizes.setdefault(extent, given) > MOST_EXTENT:
+                raise ArgumentError(f"the shape {actual} of {parameter.name} is too large")
         if concrete(shape, sizes) == actual:
             return
     wanted = ", ".join(f"{e}={earlier[e]}" if e in earlier else str(e) for e in shape)

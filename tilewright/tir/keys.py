@@ -5,6 +5,7 @@
 
 # On a function.
 LAYOUT_FREE = "layout_free_buffers"  # the places of the constants, whose layout is ours to choose
+HAND_WRITTEN = "hand_written"  # a model's kernel holds a user's statements, whose indices may wrap
 SCHEDULED = "tir.is_scheduled"  # it gets no schedule but its own
 
 # On a block.

@@ -23,6 +23,7 @@ PASSES = [
     Pass(1, "MarkPipelines", mark_pipelines),
     Pass(1, "ReduceAcrossThreads", reduce_across_threads),
     _SAME["BindBlockAxes"],
+    _SAME["GuardOverflow"],
     _SAME["Simplify"],
     _SAME["CheckBounds"],
     Pass(1, "PlaceByScope", place_by_scope),
