@@ -5,7 +5,6 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -145,20 +144,23 @@ class Pool:
         try:
             return await lease(wait)
         except NoDevice:
-            if not await self._is_connected():
-                self.loss = self.loss or f"no device with the key {self._key!r} is connected"
+            if absence := await self._absence():
+                self.loss = self.loss or absence
                 raise NoDevice(self.loss) from None
             if patience <= max(wait, 0):
                 raise
         return await lease(patience - max(wait, 0))
 
-    async def _is_connected(self) -> bool:
-        """Whether the tracker answers, and has one of these devices."""
-        with suppress(TimeoutError, LinkError):
+    async def _absence(self) -> str | None:
+        """Why none of these devices can be reached, unless one can."""
+        try:
             async with asyncio.timeout(LEAST_WAIT_SECONDS):
-                devices = [each.device for each in (await self._farm.client.status()).devices]
-                return any((each.key, each.kind) == (self._key, self._kind) for each in devices)
-        return False
+                status = await self._farm.client.status()
+        except (TimeoutError, LinkError) as error:
+            return str(error) or "the tracker does not answer"
+        if any((x.device.key, x.device.kind) == (self._key, self._kind) for x in status.devices):
+            return None
+        return f"no device with the key {self._key!r} is connected"
 
 
 def _stored_in(values: Iterable[object]) -> Iterator[Stored]:

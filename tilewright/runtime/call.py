@@ -49,7 +49,7 @@ class _Planner:
         self._ranks = [len(p.shape or ()) for p in info.parameters]
         self._extents = [n for p in info.parameters for n in p.shape or ()]
         declared = (n for p in (*info.parameters, *info.results) for n in p.shape or ())
-        self._numbers = {n: n for n in declared if isinstance(n, int)}
+        self._numbers: dict[int | str, int] = {n: n for n in declared if isinstance(n, int)}
         self._results = [
             (
                 result.name,
