@@ -254,3 +254,28 @@ def test_a_chain_of_layers_takes_turns_in_two_slots(rows):
 def test_random_graphs(seed):
     random = RandomNet(seed)
     random.net.check(*random.outputs, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "variants"),
+    [
+        (1, 1, []),
+        (1, 2, ["narrow"]),
+        (3, 2, ["narrow"]),
+        (8, 3, ["winograd2", "winograd4", "narrow"]),
+        (9, 8, ["winograd2", "winograd4"]),
+    ],
+)
+def test_groups_have_the_variants_that_suit_their_width(inputs, outputs, variants):
+    net = Net()
+    y = conv(net, net.input((1, 2 * inputs, 3, 5)), inputs, 2 * outputs, group=2)
+    (step,) = net.check(y).steps
+    assert [variant.name for variant in step.variants] == ["direct", *variants, "planar"]
+
+
+def test_a_narrow_group_keeps_its_nan_to_itself():
+    net, x = Net(), np.ones((1, 4, 3, 3), "float32")
+    x[0, 0, 1, 1] = np.nan
+    program = compile_program(net.model(conv(net, net.input(x), 2, 4, group=2)))
+    (y,) = run_program(program, net.feeds, "narrow")
+    assert np.isnan(y).any((0, 2, 3)).tolist() == [True, True, False, False]

@@ -45,7 +45,7 @@ def test_winograd_is_the_convolution_and_keeps_its_digits(tile):
     patches = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
     expected = np.einsum("nyxcij,ijck->nyxk", patches.astype("float64"), w)
     arrays, windows = [x, winograd.transform_weights(w, tile)], [Window(3, 1, 1, ONE, ONE)] * 2
-    out = run(winograd.winograd_conv, arrays, expected.shape, windows=windows, tile=tile)
+    out = run(winograd.winograd_conv, arrays, expected.shape, windows=windows, groups=1, tile=tile)
     np.testing.assert_allclose(out, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
 
 

@@ -22,6 +22,7 @@ from tilewright.tir.stmt import PrimFunc
 
 NAME_PARTS = 5
 PLANAR_WIDTH = 8
+WIDE_GROUP = 8  # channels
 PRODUCTS = (product.matmul, product.attention)
 WEIGHT = "w"  # the name of a constant parameter
 
@@ -51,6 +52,9 @@ def build_step(root: Value, stored: Container[Value], kernels: Kernels) -> Step:
         for tile in winograd.PAIRS:
             swaps = {value: _as_winograd(value, tile)}
             variants.append(_variant(f"winograd{tile}", nodes, stored, swaps, kernels))
+    for value in filter(_has_narrow_groups, nodes):
+        swaps = {value: apply(window.narrow_conv, *value.inputs, **value.attrs)}
+        variants.append(_variant("narrow", nodes, stored, swaps, kernels))
     for value in nodes:
         if value.op and _suits_planes(value, nodes):
             swaps = {value: apply(value.op, *value.inputs, **value.attrs, planar=True)}
@@ -77,12 +81,25 @@ def _suits_planes(value: Value, nodes: list[Value]) -> bool:
     return alone and any(node.op is movement.transpose for node in nodes)
 
 
+def _group_widths(conv: Value) -> Sequence[int] | None:
+    """The input and output channels of each group, if there are several groups of a fixed width."""
+    groups, channels = conv.attrs["groups"], static(conv.inputs[1].shape[-2:])
+    return (channels[0], channels[1] // groups) if groups > 1 and channels else None
+
+
+def _has_narrow_groups(value: Value) -> bool:
+    widths = _group_widths(value) if value.op is window.conv else None
+    return widths is not None and widths != (1, 1) and 0 < widths[1] < WIDE_GROUP
+
+
 def _suits_winograd(value: Value, root: Value) -> bool:
-    if value.op is not window.conv or value.attrs["groups"] != 1 or value.dtype != "float32":
+    if value.op is not window.conv or value.dtype != "float32":
         return False
     if static(value.shape[1:]) is None and not {*root.shape} <= {*value.shape}:
         return False  # after a shuffle of pixels, no proof finds the cells that one tile gives
     weights = value.inputs[1]
+    if (widths := _group_widths(value)) and widths[0] < WIDE_GROUP:
+        return False  # its products are too short to pay for the transforms
     windows = [(w.size, w.stride, w.dilation) for w in value.attrs["windows"]]
     return windows == [(3, 1, 1)] * 2 and weights.is_constant
 
@@ -95,7 +112,7 @@ def _as_winograd(conv: Value, tile: int) -> Value:
         weights.dtype,
         load=lambda: winograd.transform_weights(weights.array, tile),
     )
-    return apply(winograd.winograd_conv, x, transformed, windows=conv.attrs["windows"], tile=tile)
+    return apply(winograd.winograd_conv, x, transformed, **conv.attrs, tile=tile)
 
 
 def _variant(

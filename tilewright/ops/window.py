@@ -106,10 +106,12 @@ class Slide:
             for window, name in zip(windows, self.names, strict=True)
         ]
 
-    def cell(self, batch: Expr, place: Sequence[Expr], channel: Expr) -> Expr:
+    def position(self, place: Sequence[Expr]) -> list[Expr]:
         steps = zip(place, self.taps, self.windows, strict=True)
-        position = [index * window.stride + tap * window.dilation for index, tap, window in steps]
-        return widened(self.padded[(batch, *position, channel)])
+        return [index * window.stride + tap * window.dilation for index, tap, window in steps]
+
+    def cell(self, batch: Expr, place: Sequence[Expr], channel: Expr) -> Expr:
+        return widened(self.padded[(batch, *self.position(place), channel)])
 
 
 def _in_image(x: Tensor, slide: Slide, place: Sequence[Expr], inputs: Expr) -> Expr:
@@ -160,6 +162,35 @@ def conv(
         (*leading, channels),
         lambda *at: sums[(*at[:-1], at[-1] // outputs, at[-1] % outputs)].astype(x.dtype),
     )
+
+
+@operator(Kind.CONTRACTION)
+def narrow_conv(x: Tensor, weights: Tensor, *, windows: Sequence[Window], groups: int) -> Tensor:
+    """`conv`, for groups that are narrower than a vector.
+
+    Each output channel gets a copy of its group's inputs, so that a vector can span the groups.
+    """
+    *_, inputs, channels = weights.shape
+    outputs, zero = simplify(channels // groups), Const(0, x.dtype)
+    x = bordered(x, [(0, 0)] * len(windows), zero)  # so that each cell is computed once
+    slide, c = Slide(x, windows, zero, streams=True), te.reduce_axis((0, inputs), "c")
+    pads: Pads = [(0, 0), *((window.before, window.after) for window in windows), (0, 0)]
+
+    def copied(*at: Expr) -> Expr:
+        *row, member, column, k = at
+        return padded_cell(x, pads, zero, (*row, column, k // outputs * inputs + member))
+
+    *rows, width, _ = slide.padded.shape
+    axes = ["n", *slide.names[:-1], "c", slide.names[-1], "k"]
+    copies = stage("copies", (*rows, inputs, width, channels), copied, axes, KEEP)
+
+    def cell(n: Expr, *at: Expr) -> te.Reduce:
+        (*row, column), k = slide.position(at[:-1]), at[-1]
+        term = widened(copies[(n, *row, c, column, k)]) * widened(weights[(*slide.taps, c, k)])
+        return te.sum(term, [*slide.taps, c])
+
+    sums = stage("conv", (x.shape[0], *slide.places, channels), cell, ["n", *slide.names, "k"])
+    return narrowed(sums, x.dtype)
 
 
 def _pool(

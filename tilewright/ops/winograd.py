@@ -18,7 +18,7 @@ from tilewright.ops.operator import KEEP, Kind, operator, stage
 from tilewright.ops.sizes import simplify, static, unflatten
 from tilewright.ops.window import Window, bordered
 from tilewright.te import Tensor
-from tilewright.tir.expr import Const, Expr
+from tilewright.tir.expr import ZERO, Const, Expr
 from tilewright.tir.folding import select
 from tilewright.tir.intrinsics import ceildiv, flat_index, product
 
@@ -93,16 +93,21 @@ def _along(
 
 
 @operator(Kind.CONTRACTION)
-def winograd_conv(x: Tensor, weights: Tensor, *, windows: Sequence[Window], tile: int) -> Tensor:
+def winograd_conv(
+    x: Tensor, weights: Tensor, *, windows: Sequence[Window], groups: int, tile: int
+) -> Tensor:
     """A 3x3 convolution of stride 1, on weights from `transform_weights`."""
     side = tile + 2
-    batch, *positions, inputs = x.shape
-    outputs = weights.shape[-1]
+    batch, *positions, _ = x.shape
+    inputs, channels = weights.shape[-2:]
+    outputs = simplify(channels // groups)
     places = list(map(Window.count, windows, positions))
     grid = [batch, *(simplify(ceildiv(count, tile)) for count in places)]
     # One axis of tiles fills register tiles best, but would need divisions by a symbolic size.
     flat = static(grid[1:]) is not None
-    tiles = [product(grid)] if flat else grid
+    tiles = {"p": product(grid)} if flat else dict(zip("nyx", grid, strict=True))
+    grouped = groups > 1
+    tiles = {"g": Const(groups), **tiles} if grouped else tiles
     first = len(tiles)
     borders = [
         (window.before, simplify(window.after + whole * tile - count))
@@ -110,23 +115,29 @@ def winograd_conv(x: Tensor, weights: Tensor, *, windows: Sequence[Window], tile
     ]
     padded = bordered(x, borders, Const(0, x.dtype))
 
+    def group(place: Sequence[Expr]) -> Expr:
+        return place[0] if grouped else ZERO
+
     def patch(at: Sequence[Expr]) -> Expr:
         *place, i, j, c = at
-        n, row, column = unflatten(place[0], grid) if flat else place
-        return padded[n, row * tile + i, column * tile + j, c]
+        n, row, column = unflatten(place[-1], grid) if flat else place[-3:]
+        return padded[n, row * tile + i, column * tile + j, group(place) * inputs + c]
 
     def block(
         name: str, extents: Sequence[Expr | int], axes: str, cell: Callable[..., Expr | te.Reduce]
     ) -> Tensor:
-        return stage(name, [*tiles, *extents], cell, [*("p" if flat else "nyx"), *axes], KEEP)
+        return stage(name, [*tiles.values(), *extents], cell, [*tiles, *axes], KEEP)
 
     def multiplied(*at: Expr) -> te.Reduce:
         *place, i, j, k = at
-        return te.sum(both[(*place, i, j, c)] * weights[i, j, c, k], c)
+        return te.sum(both[(*place, i, j, c)] * weights[i, j, c, group(place) * outputs + k], c)
 
     def untiled(n: Expr, y: Expr, x: Expr, k: Expr) -> Expr:
         place = [n, y // tile, x // tile]
-        return result[(*([flat_index(place, grid)] if flat else place), y % tile, x % tile, k)]
+        place = [flat_index(place, grid)] if flat else place
+        if grouped:
+            place, k = [k // outputs, *place], k % outputs
+        return result[(*place, y % tile, x % tile, k)]
 
     spread, collect = partial(_transform_inputs, tile), partial(_transform_outputs, tile)
     c, square = te.reduce_axis((0, inputs), "c"), [Const(side), Const(side), inputs]
@@ -137,4 +148,4 @@ def winograd_conv(x: Tensor, weights: Tensor, *, windows: Sequence[Window], tile
     rows = block("output_rows", [tile, side, outputs], "ujk", cell)
     cell = _along(first + 1, collect, rows.__getitem__, side)
     result = block("output_tiles", [tile, tile, outputs], "uvk", cell)
-    return stage("untile", [batch, *places, outputs], untiled, list("nyxk"))
+    return stage("untile", [batch, *places, channels], untiled, list("nyxk"))

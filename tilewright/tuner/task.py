@@ -99,7 +99,7 @@ class Kernel:
     def _pickled(self) -> bytes:
         import cloudpickle
 
-        fields = (self.variant, self.func, self.context, {}, self.rules, self.quick)
+        fields: object = (self.variant, self.func, self.context, {}, self.rules, self.quick)
         try:
             return bytes(cloudpickle.dumps(fields))
         except (pickle.PicklingError, TypeError) as error:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from tilewright.codegen.memory import SHORT_STRIDES
 from tilewright.schedule import Schedule
-from tilewright.tir import Var
+from tilewright.tir import Const, Load, Var, substitute
+from tilewright.tir.intrinsics import flat_index
+from tilewright.tir.linear import linear
 from tilewright.tuner.rules.nest import Loop, Nest, choose, cut, handles, present, unevenness
 from tilewright.tuner.stages import Stage
 
@@ -159,11 +161,21 @@ def _transposing(stage: Stage, loops: Sequence[Loop], vector: Loop) -> Loop | No
     """The loop along which the loads that `vector` would gather are adjacent."""
     assert stage.last_axis is not None
     gathered = stage.strided_along(stage.last_axis)
+    if all(_stays_near(load, stage.last_axis, stage.lanes) for load in gathered):
+        return None
     for loop in loops:
         adjacent = all(stage.stride(load, axis) == 1 for load in gathered for axis in loop.axes)
         if loop is not vector and adjacent and loop.extent >= 4:
             return loop
     return None
+
+
+def _stays_near(load: Load, axis: Var, lanes: int) -> bool:
+    """Whether a vector finds its cells in one other vector, as `A[j // 2]` does."""
+    flat = flat_index(load.indices, load.buffer.shape)
+    places = [linear(substitute(flat, {axis: Const(n)})) for n in range(lanes)]
+    steps = (place - places[0] for place in places)
+    return all(not step.terms and 0 <= step.const < lanes for step in steps)
 
 
 def _is_small(stage: Stage, loops: Sequence[Loop]) -> bool:
