@@ -232,7 +232,8 @@ class FunctionEmitter(ExprEmitter):
         out, buffers = self.out, used_buffers(loop.body)
         shapes = {var for buffer in buffers for extent in buffer.shape for var in extent.vars}
         needed = buffers | shapes | used_vars(loop.body)
-        captured = [item for item in out.known if isinstance(item, Buffer | Var) and item in needed]
+        captured = [item for item in needed if item in out.known]
+        captured.sort(key=lambda item: int(out.known[item].name.removeprefix("%v")))  # by age
         layout = "{" + ", ".join(["i64", *map(_type, captured)]) + "}"
 
         self._tasks += 1

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
 
 from tilewright.tir.division import Division, divide, recombine
-from tilewright.tir.expr import COMPARISONS, FALSE, TRUE, Binary, Buffer, Const, Expr, Select, Var
+from tilewright.tir.expr import COMPARISONS, FALSE, TRUE, Binary, Const, Expr, Select, Var
 from tilewright.tir.facts import Bounds, Facts, is_index, slack
 from tilewright.tir.folding import binary, negate, select
 from tilewright.tir.intrinsics import all_of, conjuncts
@@ -27,10 +26,12 @@ class Analyzer(Facts):
         self._forms: dict[Expr, Linear] = {}
         self._divisions: dict[tuple[Expr, Expr], Division] = {}
 
-    @staticmethod
-    def of(func: PrimFunc) -> Analyzer:
+    @classmethod
+    def of(cls, func: PrimFunc) -> Analyzer:
         """What is known on entry to a function: that its buffers' extents are not negative."""
-        return _on_entry(func.buffers)
+        extents = [extent for buffer in func.buffers for extent in buffer.shape]
+        known = cls().with_sizes(extent for extent in extents if isinstance(extent, Var))
+        return known.assume(all_of(extent >= 0 for extent in extents if extent.operands))
 
     def simplify(self, expr: Expr) -> Expr:
         if isinstance(expr, Const):
@@ -150,13 +151,6 @@ class Analyzer(Facts):
             difference = -difference
         left, right = _sides(difference)
         return binary("==", left.expr(), (right - difference.const).expr())
-
-
-@lru_cache(maxsize=8)
-def _on_entry(buffers: tuple[Buffer, ...]) -> Analyzer:
-    extents = [extent for buffer in buffers for extent in buffer.shape]
-    known = Analyzer().with_sizes(extent for extent in extents if isinstance(extent, Var))
-    return known.assume(all_of(extent >= 0 for extent in extents if extent.operands))
 
 
 def at_least_zero(room: Linear) -> Expr:

@@ -6,9 +6,8 @@ Index arithmetic is taken not to overflow 64 bits.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
-from typing import Self, TypeVar, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 from tilewright.tir import dtypes
 from tilewright.tir.dtypes import INDEX
@@ -21,13 +20,6 @@ from tilewright.tir.visit import subexpressions
 Bounds = tuple[float, float]  # inclusive; exact integers, or infinite
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 PROOF_DEPTH = 3  # how many facts one proof may chain
-
-_Method = TypeVar("_Method", bound=Callable[..., object])
-
-
-def _shared(method: _Method) -> _Method:
-    """Each pass learns the facts that the last one did, and so finds what that one worked out."""
-    return cast(_Method, lru_cache(maxsize=512)(method))
 
 
 def is_index(expr: Expr) -> bool:
@@ -71,17 +63,13 @@ class Facts:
 
     def bind(self, var: Var, extent: Expr) -> Self:
         """Also know that `var` lies in `range(extent)`."""
-        return self._bound((var, extent))
+        return self.bind_all([(var, extent)])
 
     def inside(self, loops: Iterable[For | Axis]) -> Self:
         """Also know the ranges of these loops, or of these axes of a block."""
         return self.bind_all((loop.var, loop.extent) for loop in loops)
 
     def bind_all(self, extents: Iterable[tuple[Var, Expr]]) -> Self:
-        return self._bound(*extents)
-
-    @_shared
-    def _bound(self, *extents: tuple[Var, Expr]) -> Self:
         facts = type(self)(dict(self._ranges), self._known)
         for var, extent in extents:
             if isinstance(extent, Const):
@@ -93,7 +81,6 @@ class Facts:
                 facts._ranges[var] = (0, math.inf)
         return facts
 
-    @_shared
     def assume(self, condition: Expr) -> Self:
         """Also know that `condition` holds. Only comparisons of indices are remembered."""
         facts = self
