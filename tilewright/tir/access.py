@@ -58,7 +58,7 @@ class Access:
 
 def accesses(stmt: Stmt, buffer: Buffer | None = None) -> list[Access]:
     """The loads and stores of `stmt` in program order: those of `buffer`, if one is given."""
-    return _accesses(stmt, buffer and frozenset([buffer]))
+    return _accesses(stmt, frozenset([buffer]) if buffer else None)
 
 
 def accesses_by_buffer(stmt: Stmt, buffers: Sequence[Buffer]) -> dict[Buffer, list[Access]]:
