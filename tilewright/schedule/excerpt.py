@@ -22,7 +22,7 @@ from tilewright.tir.expr import ZERO, Buffer, Var
 from tilewright.tir.stmt import Allocate, Block, Evaluate, For, PrimFunc, Stmt, pack, unpack
 from tilewright.tir.visit import used_buffers, walk
 
-FEW_PARTS = 16  # so many cost less to see than to hide
+FEW_PARTS = 32  # so many cost less to see than to hide
 
 Part = Buffer | Stmt
 Index = Table[Hashable, frozenset[Part]]  # the parts that have each of the `_keys`
