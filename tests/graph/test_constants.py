@@ -67,9 +67,10 @@ def test_narrow_external_cells(dtype, tmp_path):
 @pytest.mark.parametrize(
     "mapping", [lambda k, j: (j // 8, k, j % 8), lambda k, j: (k // 4, j * 4 + k % 4)]
 )
-def test_packing_by_slabs(mapping, monkeypatch):
+@pytest.mark.parametrize("order", "CF")
+def test_packing_by_slabs(mapping, monkeypatch, order):
     monkeypatch.setattr(index_map, "SLAB_CELLS", 100)
-    array = np.arange(1, 23 * 19 + 1).reshape(23, 19)
+    array = np.arange(1, 23 * 19 + 1).reshape(23, 19, order=order)
     packed = IndexMap.from_func(mapping).pack(array)
     np.testing.assert_array_equal(packed[mapping(*np.indices(array.shape))], array)
     assert np.count_nonzero(packed) == array.size

@@ -165,10 +165,13 @@ class IndexMap:
         fill = self.pad_value or 0
         finer, extents = self._unmerged(shape, array.shape)
         if array.size and (digits := finer._digits(extents, array.shape)):
-            order = [output for outputs in digits for output in outputs]
-            sizes = [[extents[output] for output in outputs] for outputs in digits]
+            # Slabs follow the array's memory, even if it is a transposed view.
+            axes = sorted(range(array.ndim), key=lambda a: -array.strides[a] * (array.shape[a] > 1))
+            order = [output for axis in axes for output in digits[axis]]
+            sizes = [[extents[output] for output in digits[axis]] for axis in axes]
             if all(sizes):
-                _fill_by_slabs(packed.reshape(extents).transpose(order), array, sizes, fill)
+                split = packed.reshape(extents).transpose(order)
+                _fill_by_slabs(split, array.transpose(axes), sizes, fill)
                 return packed
         steps: Sequence[NDArray[Any]] = np.indices(array.shape, sparse=True)
         grid = dict(zip(self.inputs, steps, strict=True))
