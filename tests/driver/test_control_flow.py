@@ -262,3 +262,47 @@ def nested_growth(depth):
 def test_refusals(text, message):
     with pytest.raises(ModelError, match=message):
         tw.compile(parsed(text))
+
+
+def either(then, otherwise="Neg(s)"):
+    """`r`, from an `If` that takes its first branch."""
+    return f"""r = If(go) <then_branch = t () => (v) {{ {then} }},
+        else_branch = e () => (w) {{ w = {otherwise} }}>"""
+
+
+DOUBLING = """r = Loop(two, , s) <body = body (int64 n, bool g, float[?] z)
+    => (bool h, float[?] u) { h = Identity(g) u = Add(z, s) }>"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "served"),
+    [
+        (f"{either('v = Exp(s)')} y = Mul(r, c)", "a b c ac bc"),
+        (f"{DOUBLING} y = Mul(r, c)", "a b c ac bc"),
+        (f"{either('m = ReduceSum(a) v = Add(s, m)')} y = Mul(r, c)", "b c bc"),
+        (f"{either('m = Shape(b) f = Cast<to = 1>(m) v = Add(s, f)')} y = Mul(r, c)", "a c ac"),
+        (f"{either('v = Exp(s)')} m = ReduceSum(r) u = Mul(r, c) y = Add(u, m)", "a b c ac bc"),
+    ],
+)
+def test_extents_of_one_broadcast_around_bodies(nodes, served):
+    signature = "(bool go, float[i] a, float[j] b, float[k] c) => (y) <int64 two = {2}>"
+    model = Compiled(f"{signature} {{ s = Add(a, b) {nodes} }}")
+    for ones in ["a", "b", "c", "ab", "ac", "bc"]:
+        arrays = [floats(1 if name in ones else 3) for name in "abc"]
+        if ones in served.split():
+            model.check(True, *arrays)
+        else:
+            with pytest.raises(tw.Error, match="must have shape"):
+                model(True, *arrays)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"s = Div(x, root) {either('v = Floor(s)')} y = Identity(r)",
+        f"{either('v = Div(x, root)', 'Neg(x)')} y = Floor(r)",
+    ],
+)
+def test_a_division_stays_exact_for_a_rounding_beyond_a_body(nodes):
+    model = Compiled(f"(bool go, float[40] x, float n) => (y) {{ root = Sqrt(n) {nodes} }}")
+    model.check(True, np.arange(1, 41, dtype="float32") * 41, np.float32(41 * 41))

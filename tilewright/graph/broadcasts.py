@@ -3,7 +3,7 @@
 Sizes that meet in a broadcast become one size, so that kernels need no test for it. A call may
 still give 1 for such an axis if repeating the input along it changes no result. The runtime then
 repeats it. That holds while each cell follows only from cells at its own place along the axis, up
-to where the axis meets one that is full.
+to where the axis meets one that is full. Whatever enters or leaves a body must be full.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -32,8 +32,8 @@ def broadcasts_of(
     `checks` are all that were made, repeats included, and `measured` the values whose shapes were
     read. The inputs in `fixed` never broadcast.
     """
-    if any(action.bodies for action in graph.actions):
-        return []
+    graphs = graph.with_bodies()
+    actions = [action for each in graphs for action in each.actions]
     axes = {
         size: (x.name, axis)
         for x in graph.inputs
@@ -41,20 +41,22 @@ def broadcasts_of(
         if isinstance(size, Var) and x.name not in fixed
     }
     meeting, firm = set[Var](), set[Var]()
-    for condition, message in checks:
+    for condition, message in (*checks, *(check for body in graphs[1:] for check in body.checks)):
         if isinstance(condition, Binary) and condition.op == "==":
             plain = all(isinstance(side, Var | Const) for side in condition.operands)
             (meeting if plain and BROADCAST in message else firm).update(condition.vars)
         else:  # repeating would hide a 1 from it, as from the check that `Squeeze` drops no axis
             firm.update(x for x in condition.vars if substitute(condition, {x: ONE}) is FALSE)
-    firm.update(*(formula.vars for action in graph.actions for formula in action.formulas))
+    firm.update(*(formula.vars for action in actions for formula in action.formulas))
     shaping = sizes_among(value.shape for value in measured)
-    tracer = _Tracer(meeting.intersection(axes) - firm, shaping)
-    for value in in_order([*measured, *graph.values()]) if tracer.open else ():
+    tracer = _Tracer(graph.inputs, meeting.intersection(axes) - firm, shaping)
+    leaving = [x for each in graphs for _, x in each.outputs]
+    leaving += (x for action in actions for x in action.operands)
+    for value in in_order([*measured, *leaving]) if tracer.open else ():
         tracer.follow(value)
     for value in measured:
         tracer.open -= tracer.borrowed_names(value)
-    for value in (*(x for _, x in graph.outputs), *(x for a in graph.actions for x in a.operands)):
+    for value in leaving:
         tracer.need_full(*tracer.origins.get(value, ()))
     found = []
     for size in filter(tracer.open.__contains__, axes):
@@ -76,10 +78,11 @@ def _broadcasts(value: Value) -> bool:
 class _Tracer:
     """Follows axes through the definitions of operators, and notes which must be full."""
 
-    def __init__(self, sizes: set[Var], shaping: set[Var]) -> None:
+    def __init__(self, inputs: Iterable[Value], sizes: set[Var], shaping: set[Var]) -> None:
         self.open = sizes  # those that may still be 1
         self.needs: set[Origins] = set()  # of each, one size must be full
         self.origins: dict[Value, list[Origins]] = {}
+        self._inputs = set(inputs)
         self._shared: set[Expr] = set()  # all borrowed names
         # Sizes that a node may have been given. One that then changes no extent leaves no trace.
         self._shaping = shaping
@@ -100,8 +103,13 @@ class _Tracer:
         return {extent for extent, origins in pairs if origins != extent.vars}
 
     def follow(self, value: Value) -> None:
-        if value.node is None:
+        if value in self._inputs:
             self.origins[value] = list(map(self._own, value.shape))
+            return
+        if value.node is None:
+            self.origins[value] = [FULL] * value.ndim
+            self._shared |= self.borrowed_names(value)
+            self.open -= self._shaping & self._shared
             return
         given = [self._undecided(self.origins.get(x, ())) for x in value.inputs]
         if self.open.isdisjoint(sizes_in(value)) and not any(map(any, given)):

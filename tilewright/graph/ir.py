@@ -155,6 +155,11 @@ class Graph:
         operands = (operand for action in self.actions for operand in action.operands)
         return in_order([*operands, *(value for _, value in self.outputs)])
 
+    def with_bodies(self) -> list[Graph]:
+        """This graph, and every body within it, however deep."""
+        bodies = (body for action in self.actions for body in action.bodies)
+        return [self, *(inner for body in bodies for inner in body.with_bodies())]
+
     def __str__(self) -> str:
         from tilewright.graph.printer import graph_text
 

@@ -16,6 +16,7 @@ ORDINARY = 2.0**40  # the product of two numbers this far from 1 is still far fr
 NORMAL = float(np.finfo("float32").tiny)
 DWARFS = 2**10  # in float32, the rounding of a number this many times another is 6e-5 of that one
 SLAB_CELLS = 1 << 16  # few enough to stay in the cache through several passes
+ROUNDED_LATER = "rounded"  # the name of an output that may be rounded beyond its graph
 
 _ROUNDINGS = (
     *(FUNCTIONS[name] for name in ("floor", "ceil", "round", "trunc")),
@@ -77,11 +78,19 @@ def jumps(value: Value) -> bool:
 
 def before_jumps(graph: Graph) -> set[Value]:
     """The floats that are later rounded or compared, with no product or convolution between."""
-    found: set[Value] = set()
+    found = {value for name, value in graph.outputs if name == ROUNDED_LATER}
     for value in reversed(graph.values()):
         if (value in found and value.kind is not Kind.CONTRACTION) or jumps(value):
             found.update(x for x in value.inputs if dtypes.is_float(x.dtype))
     return found
+
+
+def rounds_across_bodies(graph: Graph) -> bool:
+    """Whether a float that has entered or left a body is then rounded or compared."""
+    graphs = graph.with_bodies()
+    crossed = {x for body in graphs[1:] for x in body.inputs}
+    crossed.update(x for each in graphs for action in each.actions for x in action.results)
+    return bool(crossed) and any(not crossed.isdisjoint(before_jumps(each)) for each in graphs)
 
 
 def shows_zero_sign(value: Value) -> bool:
