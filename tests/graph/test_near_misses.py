@@ -168,3 +168,11 @@ def test_scales_whose_product_overflows_stay_apart():
     net, zeros = Net(), np.zeros((2, 4), "uint8")
     a = net.DequantizeLinear(net.input(zeros), 1e30)
     net.check(net.MatMul(a, net.DequantizeLinear(net.input(zeros.T + 1), 1e30)))
+
+
+def test_batch_normalization_subtracts_a_distant_mean_first():
+    net, mean = Net(), np.array([123456.7, -98765.4], "float32")
+    x, scale, bias = mean + net.random(5, 2), net.random(2), net.random(2)
+    y = net.BatchNormalization(net.input(x), scale, bias, mean, np.full(2, 0.25, "float32"))
+    expected = (x - mean) / np.sqrt(np.float32(0.25001)) * scale + bias
+    assert_close(run_program(compile_program(net.model(y)), net.feeds), [expected])

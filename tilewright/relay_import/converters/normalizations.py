@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from tilewright.errors import ModelError
 from tilewright.graph.ir import Value, apply
 from tilewright.graph.layout import reshaped, transposed
+from tilewright.graph.safety import DWARFS
 from tilewright.ops import elementwise as ew
 from tilewright.ops import neighbourhoods, reduction
 from tilewright.ops.sizes import cell_count, simplify
@@ -83,6 +84,14 @@ def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     return mean, apply(reduction.mean, square(subtract(x, mean)), axes=tuple(axes))
 
 
+def _is_near_zero(mean: Value, variance: Value, epsilon: float) -> bool:
+    """Whether the mean is few enough deviations away to be subtracted last, with the bias."""
+    if not (mean.is_constant and variance.is_constant and mean.shape == variance.shape):
+        return False
+    centre, spread = (x.array.astype("float64") for x in (mean, variance))
+    return bool(((centre / DWARFS) ** 2 <= spread + epsilon).all())
+
+
 @converts("BatchNormalization")
 def batch_norm(
     x: Value,
@@ -109,7 +118,10 @@ def batch_norm(
             kept = multiply(converted(old, wide.dtype), momentum)
             running.append(converted(add(kept, fresh), old.dtype))
     factor = divide(scale, sqrt(add(spread, epsilon)))
-    y = add(multiply(wide, factor), subtract(bias, multiply(centre, factor)))
+    if training_mode or not _is_near_zero(mean, variance, epsilon):
+        y = add(multiply(subtract(wide, centre), factor), bias)
+    else:
+        y = add(multiply(wide, factor), subtract(bias, multiply(centre, factor)))
     return [converted(y, x.dtype), *running]
 
 
