@@ -110,7 +110,9 @@ class _Guard:
         # A GPU's host works with Python's integers, which do not wrap.
         if not (self._on_gpu and any(map(is_bound, walk(stmt)))):
             stmt = map_expressions(stmt, change)
-            if isinstance(stmt, For | Allocate):
+            if isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and stmt.extent.buffers:
+                stmt = map_expressions(stmt, self._operand)  # no pass computes with this extent
+            elif isinstance(stmt, For | Allocate):
                 stmt = map_expressions(stmt, self._extent)
         if isinstance(stmt, Store):
             return Store(stmt.buffer, self._cell(stmt.buffer, stmt.indices, facts), stmt.value)

@@ -1,6 +1,6 @@
 """What is known about integers at one point of a program, and what follows from it.
 
-Index arithmetic is taken not to overflow 64 bits.
+Index arithmetic is taken not to overflow 64 bits. `lower/overflow.py` hides whatever may.
 """
 
 from __future__ import annotations
