@@ -279,3 +279,16 @@ def test_a_narrow_group_keeps_its_nan_to_itself():
     program = compile_program(net.model(conv(net, net.input(x), 2, 4, group=2)))
     (y,) = run_program(program, net.feeds, "narrow")
     assert np.isnan(y).any((0, 2, 3)).tolist() == [True, True, False, False]
+
+
+def test_channels_stay_innermost_while_they_are_split_and_shuffled():
+    net = Net()
+    x = conv(net, net.input((2, 3, 4, 5)), 3, 6, size=1)
+    halves = net.Reshape(x, net.constant(np.array([2, 2, 3, 4, 5])))
+    gated = net.Mul(net.Softmax(halves, axis=1), net.random(2, 3, 1, 1))
+    shuffled = net.Transpose(gated, perm=[0, 2, 1, 3, 4])
+    y = conv(net, net.Reshape(shuffled, net.constant(np.array([2, 6, 4, 5]))), 6, 2, size=1)
+    net.check(y)
+    values = graph.optimize(import_model(net.model(y))).values()
+    perms = [value.attrs["perm"] for value in values if "perm" in value.attrs]
+    assert perms == [(0, 2, 3, 1), (0, 1, 2, 4, 3), (0, 3, 1, 2)]

@@ -6,7 +6,7 @@ through later operators, until it cancels against the one in front of the next.
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.graph.ir import Graph, Value, apply, rewrite
 from tilewright.ops import movement, neighbourhoods, patterns, sampling
@@ -25,12 +25,16 @@ _ALONG_AN_AXIS = (
 )
 
 
-def channels_last(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
+# The values that are known to have their channels last, each with how many axes those take.
+_LaidOut: TypeAlias = dict[Value, int]
 
 
-def channels_first(rank: int) -> tuple[int, ...]:
-    return (0, rank - 1, *range(1, rank - 1))
+def channels_last(rank: int, axes: int = 1) -> tuple[int, ...]:
+    return (0, *range(1 + axes, rank), *range(1, 1 + axes))
+
+
+def channels_first(rank: int, axes: int = 1) -> tuple[int, ...]:
+    return (0, *range(rank - axes, rank), *range(1, rank - axes))
 
 
 def transposed(x: Value, perm: Sequence[int]) -> Value:
@@ -56,17 +60,26 @@ def along(op: Operator, x: Value, axis: int, **attrs: Any) -> Value:
     return reshaped(lines, (*outer, lines.shape[1], *inner))
 
 
-def _sink(value: Value, laid_out: set[Value]) -> Value | None:
+def _sink(value: Value, laid_out: _LaidOut) -> Value | None:
     """f(transpose(x), y)  ->  transpose(f(x, inverse_transpose(y))), if `x` is `laid_out`"""
     op, inputs, attrs, rank = value.op, value.inputs, dict(value.attrs), value.ndim
     assert op is not None
     if op is movement.transpose and inputs[0].op is op:
         return transposed(inputs[0], attrs["perm"])
-    restored = [x for x in inputs if x.attrs.get("perm") == channels_first(rank)]
-    if not (sinking := [x for x in restored if x.inputs[0] in laid_out]):
+    if op is movement.reshape:
+        return _regrouped(value, laid_out)
+    sinking = [
+        x
+        for x in inputs
+        if x.op is movement.transpose
+        and x.inputs[0] in laid_out
+        and x.attrs["perm"] == channels_first(rank, laid_out[x.inputs[0]])
+    ]
+    if not sinking:
         return None
     tables: Sequence[Value] = ()
-    place = channels_first(rank)  # where each axis is while channels are last
+    axes = laid_out[sinking[0].inputs[0]]
+    place, order = channels_first(rank, axes), channels_last(rank, axes)  # of each axis, once sunk
     if op.kind is Kind.ELEMENTWISE:
         if all(x.shape != value.shape for x in sinking):
             return None
@@ -77,16 +90,35 @@ def _sink(value: Value, laid_out: set[Value]) -> Value | None:
     elif op in _ALONG_AN_AXIS and inputs[0] in sinking and inputs[0].ndim == rank:
         attrs["axis"], inputs, tables = place[attrs["axis"]], inputs[:1], inputs[1:]
     elif op is movement.pad:
-        attrs["pads"] = tuple(attrs["pads"][axis] for axis in channels_last(rank))
+        attrs["pads"] = tuple(attrs["pads"][axis] for axis in order)
     else:
         return None
 
     def moved(x: Value) -> Value:
         whole = (*[ONE] * (rank - x.ndim), *x.shape)
-        return transposed(reshaped(x, whole) if x.ndim < rank else x, channels_last(rank))
+        return transposed(reshaped(x, whole) if x.ndim < rank else x, order)
 
-    laid_out.add(sunk := apply(op, *(moved(x) if x.shape else x for x in inputs), *tables, **attrs))
+    sunk = apply(op, *(moved(x) if x.shape else x for x in inputs), *tables, **attrs)
+    laid_out[sunk] = axes
     return transposed(sunk, place)
+
+
+def _regrouped(value: Value, laid_out: _LaidOut) -> Value | None:
+    """Sink through a reshape that only splits or joins channels, as a shuffle of them does."""
+    (restored,) = value.inputs
+    if restored.op is not movement.transpose or (x := restored.inputs[0]) not in laid_out:
+        return None
+    kept = x.ndim - laid_out[x]  # the batch and the positions
+    first, *channels = restored.attrs["perm"][: 1 + laid_out[x]]
+    axes = value.ndim - kept
+    if axes < 1 or first != 0 or restored.attrs["perm"][1 + len(channels) :] != (*range(1, kept),):
+        return None
+    shape = tuple(value.shape[axis] for axis in channels_last(value.ndim, axes))
+    if shape[:kept] != x.shape[:kept] or cell_count(shape[1:kept]) is ONE:
+        return None
+    sunk = reshaped(transposed(x, (*range(kept), *channels)), shape)
+    laid_out[sunk] = axes
+    return transposed(sunk, channels_first(value.ndim, axes))
 
 
 def _tokens_as_image(value: Value) -> Value | None:
@@ -100,19 +132,19 @@ def _tokens_as_image(value: Value) -> Value | None:
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    laid_out: set[Value] = set()  # values that are known to have their channels last
+    laid_out: _LaidOut = {}
 
     def rule(value: Value, _: Counter[Value]) -> Value | None:
         if image := _tokens_as_image(value):
-            laid_out.add(image)
+            laid_out[image] = 1
             return transposed(image, channels_first(value.ndim))
         keeps_last = value.attrs.get("perm", [-1])[-1] == value.ndim - 1
         keeps = keeps_last or value.op in (movement.reshape, patterns.span)
-        follows = (keeps or value.kind is Kind.ELEMENTWISE) and not laid_out.isdisjoint(
-            value.inputs
+        follows = (keeps or value.kind is Kind.ELEMENTWISE) and any(
+            x in laid_out for x in value.inputs
         )
         if follows or "windows" in value.attrs:
-            laid_out.add(value)
+            laid_out.setdefault(value, 1)
         return _sink(value, laid_out)
 
     return rewrite(graph, rule)
