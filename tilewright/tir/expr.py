@@ -34,7 +34,7 @@ _serials = itertools.count()
 
 
 class _Entry(weakref.ref[Any]):
-    """In the table of nodes. A `WeakValueDictionary` would do, but takes three times as long."""
+    """In the table of nodes. A `WeakValueDictionary` would do, but is slower."""
 
     __slots__ = ("key",)
     key: tuple[object, ...]
@@ -49,7 +49,8 @@ def _enter(key: tuple[object, ...], node: Expr) -> None:
 
 
 def _forget(entry: _Entry, table: dict[tuple[object, ...], Any] = _interned) -> None:
-    if table.get(entry.key) is entry:
+    """It makes no call, so no other thread can put a new node there between test and deletion."""
+    if entry.key in table and table[entry.key] is entry:
         del table[entry.key]
 
 
