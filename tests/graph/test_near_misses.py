@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.graph.models import Net, assert_close, compile_program, run_program
+import tilewright as tw
+from tests.graph.models import Net, assert_close, compile_program, reference, run_program
 from tests.graph.near_misses import LOWEST, NearMiss
 from tilewright import graph
 from tilewright.relay_import import import_model
@@ -176,3 +177,15 @@ def test_batch_normalization_subtracts_a_distant_mean_first():
     y = net.BatchNormalization(net.input(x), scale, bias, mean, np.full(2, 0.25, "float32"))
     expected = (x - mean) / np.sqrt(np.float32(0.25001)) * scale + bias
     assert_close(run_program(compile_program(net.model(y)), net.feeds), [expected])
+
+
+@pytest.mark.parametrize("rounding", ["addition", "floor"])
+def test_a_product_is_rounded_by_itself_in_front_of_a_rounding(rounding):
+    net = Net()
+    x = net.input(np.arange(0, 100, 5, dtype="float32").reshape(4, 5))
+    if rounding == "addition":
+        y = net.Sub(net.Add(net.Mul(x, 0.1), ROUNDER), ROUNDER)
+    else:
+        y = net.Floor(net.Add(net.Transpose(net.Mul(x, 0.7)), -7.0))
+    model = net.model(y)
+    assert_close(tw.compile(model).run(net.feeds).values(), reference(model, net.feeds), 0)

@@ -9,10 +9,10 @@ import numpy as np
 
 from tilewright.graph.ir import Attributes, Graph, Value, apply, constant, credit, rewrite, scalar
 from tilewright.graph.layout import reshaped, transposed
-from tilewright.graph.safety import Span, before_jumps, with_telling_zeros
+from tilewright.graph.safety import Span, before_jumps, just_before_roundings, with_telling_zeros
 from tilewright.ops import elementwise, movement, product, window
 from tilewright.ops.elementwise import FUNCTIONS, add, divide, multiply
-from tilewright.ops.operator import Operator
+from tilewright.ops.operator import Kind, Operator
 from tilewright.ops.sizes import static
 from tilewright.tir.expr import ONE, ZERO, Const
 
@@ -205,3 +205,20 @@ def _avoid_division(value: Value, uses: Counter[Value]) -> Value | None:
 def avoid_divisions(graph: Graph) -> Graph:
     """Multiply by a reciprocal that many cells share, where no later rounding hangs on it."""
     return rewrite(graph, _avoid_division, spared=before_jumps(graph))
+
+
+def _is_product(x: Value) -> bool:
+    while x.kind in (Kind.PERMUTATION, Kind.VIEW):
+        x = x.inputs[0]
+    return x.op in (multiply, elementwise.repeated_product)
+
+
+def round_products(graph: Graph) -> Graph:
+    """Keep `a * b + c` from becoming one instruction, where a later rounding hangs on it."""
+
+    def rule(value: Value, _: Counter[Value]) -> Value:
+        return apply(elementwise.add_rounded, *value.inputs)
+
+    values, products = graph.values(), set(filter(_is_product, just_before_roundings(graph)))
+    fused = {x for x in values if x.op is add and not products.isdisjoint(x.inputs)}
+    return rewrite(graph, rule, spared={*values} - fused) if fused else graph

@@ -20,6 +20,7 @@ PASSES = [
     algebra.drop_idle_taps,
     algebra.fold_channel_arithmetic,
     algebra.avoid_divisions,
+    algebra.round_products,
     layout.merge_reshapes,
 ]
 

@@ -1,5 +1,6 @@
 """What tells whether a rewrite that is right for real numbers is also right for floats."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,6 +22,10 @@ ROUNDED_LATER = "rounded"  # the name of an output that may be rounded beyond it
 _ROUNDINGS = (
     *(FUNCTIONS[name] for name in ("floor", "ceil", "round", "trunc")),
     elementwise.sign, elementwise.floor_mod, elementwise.trunc_mod,
+)  # fmt: skip
+_PLAIN = (
+    add, subtract, divide, elementwise.multiply, elementwise.negative, elementwise.smaller,
+    elementwise.larger, elementwise.relu, elementwise.where, elementwise.cast, FUNCTIONS["abs"],
 )  # fmt: skip
 _SHOW_SIGNS = (elementwise.reciprocal, elementwise.power, elementwise.bit_cast)
 _FORGET_SIGNS = (elementwise.relu, elementwise.sigmoid, FUNCTIONS["exp"], FUNCTIONS["abs"])
@@ -76,13 +81,28 @@ def jumps(value: Value) -> bool:
     return value.op in _ROUNDINGS or (discrete and value.op is not quantize)
 
 
-def before_jumps(graph: Graph) -> set[Value]:
-    """The floats that are later rounded or compared, with no product or convolution between."""
+def _before(
+    graph: Graph, is_end: Callable[[Value], bool], passes_on: Callable[[Value], bool]
+) -> set[Value]:
     found = {value for name, value in graph.outputs if name == ROUNDED_LATER}
     for value in reversed(graph.values()):
-        if (value in found and value.kind is not Kind.CONTRACTION) or jumps(value):
+        if (value in found and passes_on(value)) or is_end(value):
             found.update(x for x in value.inputs if dtypes.is_float(x.dtype))
     return found
+
+
+def before_jumps(graph: Graph) -> set[Value]:
+    """The floats that are later rounded or compared, with no product or convolution between."""
+    return _before(graph, jumps, lambda x: x.kind is not Kind.CONTRACTION)
+
+
+def just_before_roundings(graph: Graph) -> set[Value]:
+    """The floats that are later rounded, after only moves and plain arithmetic."""
+    return _before(
+        graph,
+        lambda x: x.dtype != dtypes.BOOL and jumps(x),
+        lambda x: x.op in _PLAIN or x.kind in (Kind.PERMUTATION, Kind.VIEW),
+    )
 
 
 def rounds_across_bodies(graph: Graph) -> bool:

@@ -121,6 +121,8 @@ cast = elementwise("cast", _cast)
 where = elementwise("where", select, alike=slice(1, None))
 
 add = elementwise("add", partial(binary, "+"))
+# The same sum, in a form that takes no product into one instruction with it.
+add_rounded = elementwise("add", lambda a, b: a - -b)
 subtract = elementwise("subtract", partial(binary, "-"))
 multiply = elementwise("multiply", partial(binary, "*"))
 divide = elementwise("divide", _divide)  # integers round toward zero
