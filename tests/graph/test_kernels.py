@@ -273,6 +273,14 @@ def test_groups_have_the_variants_that_suit_their_width(inputs, outputs, variant
     assert [variant.name for variant in step.variants] == ["direct", *variants, "planar"]
 
 
+@pytest.mark.parametrize(("taps", "stride"), [((3, 3, 3), 1), ((2, 3, 3), 2), ((1, 5, 5), 1)])
+def test_winograd_works_on_the_planes_of_a_volume(taps, stride):
+    net = Net()
+    x, attrs = net.input((1, 2, 3, 6, 5)), {"pads": [1] * 6, "strides": [stride, 1, 1]}
+    (step,) = net.check(net.Conv(x, net.random(2, 2, *taps), **attrs)).steps
+    assert "winograd2" in [variant.name for variant in step.variants]
+
+
 def test_a_narrow_group_keeps_its_nan_to_itself():
     net, x = Net(), np.ones((1, 4, 3, 3), "float32")
     x[0, 0, 1, 1] = np.nan

@@ -37,14 +37,17 @@ def test_halves_are_summed_in_float32():
     assert run(reduction.reduce_sum, [np.ones(4000, "float16")], 1, axes=(0,)) == 4000
 
 
-@pytest.mark.parametrize("tile", winograd.PAIRS)
-def test_winograd_is_the_convolution_and_keeps_its_digits(tile):
+@pytest.mark.parametrize(
+    ("size", "tile"), [(n, x) for n in winograd.TILES for x in winograd.TILES[n]]
+)
+def test_winograd_is_the_convolution_and_keeps_its_digits(size, tile):
     """A deep network can magnify the errors of its layers thirty times."""
     rng = np.random.default_rng(tile)
-    x, w = (rng.normal(size=shape).astype("float32") for shape in [(2, 17, 9, 96), (3, 3, 96, 7)])
-    patches = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    shapes = [(2, 17, 9, 96), (size, size, 96, 7)]
+    x, w = (rng.normal(size=shape).astype("float32") for shape in shapes)
+    patches = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (size, size), (1, 2))
     expected = np.einsum("nyxcij,ijck->nyxk", patches.astype("float64"), w)
-    arrays, windows = [x, winograd.transform_weights(w, tile)], [Window(3, 1, 1, ONE, ONE)] * 2
+    arrays, windows = [x, winograd.transform_weights(w, tile)], [Window(size, 1, 1, ONE, ONE)] * 2
     out = run(winograd.winograd_conv, arrays, expected.shape, windows=windows, groups=1, tile=tile)
     np.testing.assert_allclose(out, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
 

@@ -48,8 +48,8 @@ def build_step(root: Value, stored: Container[Value], kernels: Kernels) -> Step:
 
     nodes = list(filter(inside, in_order([root], inside)))
     variants = [_variant("direct", nodes, stored, {}, kernels)]
-    for value in (x for x in nodes if _suits_winograd(x, root)):
-        for tile in winograd.PAIRS:
+    for value in nodes:
+        for tile in _winograd_tiles(value, root):
             swaps = {value: _as_winograd(value, tile)}
             variants.append(_variant(f"winograd{tile}", nodes, stored, swaps, kernels))
     for value in filter(_has_narrow_groups, nodes):
@@ -92,23 +92,24 @@ def _has_narrow_groups(value: Value) -> bool:
     return widths is not None and widths != (1, 1) and 0 < widths[1] < WIDE_GROUP
 
 
-def _suits_winograd(value: Value, root: Value) -> bool:
-    if value.op is not window.conv or value.dtype != "float32":
-        return False
+def _winograd_tiles(value: Value, root: Value) -> Sequence[int]:
+    if value.op is not window.conv or value.dtype != "float32" or not value.inputs[1].is_constant:
+        return ()
     if static(value.shape[1:]) is None and not {*root.shape} <= {*value.shape}:
-        return False  # after a shuffle of pixels, no proof finds the cells that one tile gives
-    weights = value.inputs[1]
+        return ()  # after a shuffle of pixels, no proof finds the cells that one tile gives
     if (widths := _group_widths(value)) and widths[0] < WIDE_GROUP:
-        return False  # its products are too short to pay for the transforms
-    windows = [(w.size, w.stride, w.dilation) for w in value.attrs["windows"]]
-    return windows == [(3, 1, 1)] * 2 and weights.is_constant
+        return ()  # its products are too short to pay for the transforms
+    size = value.attrs["windows"][-1].size
+    last = [(w.size, w.stride, w.dilation) for w in value.attrs["windows"][-2:]]
+    return winograd.TILES.get(size, ()) if last == [(size, 1, 1)] * 2 else ()
 
 
 def _as_winograd(conv: Value, tile: int) -> Value:
     x, weights = conv.inputs
+    *deeper, size, _, inputs, outputs = weights.shape
     transformed = Value(
         f"winograd{tile}",
-        (Const(tile + 2), Const(tile + 2), *weights.shape[2:]),
+        (size + tile - 1, size + tile - 1, *deeper, inputs, outputs),
         weights.dtype,
         load=lambda: winograd.transform_weights(weights.array, tile),
     )

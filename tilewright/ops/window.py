@@ -35,6 +35,9 @@ class Window:
     def span(self) -> int:
         return (self.size - 1) * self.dilation + 1
 
+    def position(self, place: Expr, tap: Expr) -> Expr:
+        return place * self.stride + tap * self.dilation
+
     def count(self, extent: Expr) -> Expr:
         """In how many places the window fits."""
         room = extent + self.before + self.after - self.span
@@ -42,7 +45,7 @@ class Window:
         return simplify(room // self.stride + 1)
 
 
-def _names(rank: int) -> list[str]:
+def position_names(rank: int) -> list[str]:
     return list("zyx"[-rank:]) if rank <= 3 else [f"x{axis}" for axis in range(rank)]
 
 
@@ -74,7 +77,7 @@ def bordered(x: Tensor, borders: Pads, fill: Expr, planar: bool = False) -> Tens
     shape = padded_shape(x, pads)
     if shape == x.shape and (x.stage is None or x.stage.tag == KEEP or planar):
         return x
-    name, axes = "copy" if shape == x.shape else "pad", ["n", *_names(x.ndim - 2), "c"]
+    name, axes = "copy" if shape == x.shape else "pad", ["n", *position_names(x.ndim - 2), "c"]
     return _in_planes(
         name, shape, lambda *at: padded_cell(x, pads, fill, at), axes, int(planar), KEEP
     )
@@ -100,15 +103,14 @@ class Slide:
             x, [(window.before, window.after) for window in windows], fill, planar
         )
         self.places: Shape = tuple(map(Window.count, windows, x.shape[1:-1]))
-        self.names = _names(len(windows))
+        self.names = position_names(len(windows))
         self.taps: list[ReduceAxis] = [
             te.reduce_axis((0, window.size), f"k{name}")
             for window, name in zip(windows, self.names, strict=True)
         ]
 
     def position(self, place: Sequence[Expr]) -> list[Expr]:
-        steps = zip(place, self.taps, self.windows, strict=True)
-        return [index * window.stride + tap * window.dilation for index, tap, window in steps]
+        return list(map(Window.position, self.windows, place, self.taps))
 
     def cell(self, batch: Expr, place: Sequence[Expr], channel: Expr) -> Expr:
         return widened(self.padded[(batch, *self.position(place), channel)])
@@ -124,7 +126,7 @@ def _in_image(x: Tensor, slide: Slide, place: Sequence[Expr], inputs: Expr) -> E
             before, rows, places, depth = sizes
             at = np.add.outer(np.arange(places) * w.stride, np.arange(w.size) * w.dilation) - before
             if depth >= DEEP and np.mean((at < 0) | (at >= rows)) >= BORDER_SHARE:
-                row = index * w.stride + tap * w.dilation - before
+                row = w.position(index, tap) - before
                 tests += [row >= 0, row < rows]
     return all_of(tests)
 

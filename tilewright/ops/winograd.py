@@ -1,11 +1,11 @@
-"""Winograd's convolution F(m x m, 3 x 3): a tile of m x m outputs takes (m + 2)^2 products.
+"""Winograd's convolution F(m x m, r x r): a tile of m x m outputs takes (m + r - 1)^2 products.
 
 Filtering is the transpose of multiplying polynomials, which Toom and Cook do by evaluating both at
-m + 2 points, multiplying, and interpolating. The points here are 0, pairs +p and -p, and infinity,
-in that order. The two rows of a pair share their even and their odd part.
+m + r - 1 points, multiplying, and interpolating. The points here are 0, pairs +p and -p, and
+infinity, in that order. The two rows of a pair share their even and their odd part.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -16,36 +16,38 @@ from tilewright import te
 from tilewright.ops.movement import replaced
 from tilewright.ops.operator import KEEP, Kind, operator, stage
 from tilewright.ops.sizes import simplify, static, unflatten
-from tilewright.ops.window import Window, bordered
+from tilewright.ops.window import Window, bordered, position_names
 from tilewright.te import Tensor
 from tilewright.tir.expr import ZERO, Const, Expr
 from tilewright.tir.folding import select
 from tilewright.tir.intrinsics import ceildiv, flat_index, product
 
-# The positive points, by tile size. In a tile's worst cell, they magnify the rounding errors of a
-# direct sum 1.5 and 6 times. The usual 1 and 2 would give 26, and the best for 6x6 tiles 38.
-PAIRS = {2: (1.0,), 4: (11 / 16, 3 / 2)}
+TILES = {3: (2, 4), 5: (2,)}  # by the size of the window
+# The positive points, by the count of all. In the worst cell of a 3x3 window's tile, they magnify
+# rounding errors 1.5 and 6 times. The usual 1 and 2 would give 26, and the best eight points 38.
+_PAIRS = {4: (1.0,), 6: (11 / 16, 3 / 2)}
 Transform = Callable[[Sequence[Expr]], list[Expr]]
 
 
 @cache
-def _matrices(tile: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The transforms of a line of inputs and of a line of three weights."""
-    points = [0.0, *(sign * point for point in PAIRS[tile] for sign in (1, -1))]
+def _matrices(tile: int, size: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The transforms of a line of inputs and of a line of `size` weights."""
+    points = [0.0, *(sign * point for point in _PAIRS[tile + size - 1] for sign in (1, -1))]
     bases = [polyfromroots([other for other in points if other != point]) for point in points]
     inputs = [*(np.append(basis, 0) for basis in bases), polyfromroots(points)]
-    weights = [p ** np.arange(3) / polyval(p, b) for p, b in zip(points, bases, strict=True)]
-    return np.array(inputs), np.array([*weights, [0, 0, 1]])
+    weights = [p ** np.arange(size) / polyval(p, b) for p, b in zip(points, bases, strict=True)]
+    return np.array(inputs), np.array([*weights, np.eye(size)[-1]])
 
 
 def transform_weights(weights: NDArray[np.float32], tile: int) -> NDArray[np.float32]:
-    """From [3, 3, in, out] to [tile + 2, tile + 2, in, out]."""
-    line = _matrices(tile)[1]
-    both, taps = np.kron(line, line), np.ascontiguousarray(weights).reshape(9, -1)
+    """From [..., row, column, in, out] to [point, point, ..., in, out]."""
+    weights = np.moveaxis(weights, (-4, -3), (0, 1))
+    line = _matrices(tile, len(weights))[1]
+    both, taps = np.kron(line, line), np.ascontiguousarray(weights).reshape(len(weights) ** 2, -1)
     result = np.empty((len(both), taps.shape[1]), weights.dtype)
     for start in range(0, taps.shape[1], 2048):  # in pieces, so the float64 products stay in cache
         result[:, start : start + 2048] = both @ taps[:, start : start + 2048].astype(np.float64)
-    return result.reshape(tile + 2, tile + 2, *weights.shape[2:])
+    return result.reshape(len(line), len(line), *weights.shape[2:])
 
 
 def _combine(terms: Iterable[tuple[float, Expr]]) -> Expr:
@@ -59,16 +61,17 @@ def _combine(terms: Iterable[tuple[float, Expr]]) -> Expr:
 
 
 def _transform_inputs(tile: int, line: Sequence[Expr]) -> list[Expr]:
-    rows = [list(zip(row.tolist(), line, strict=True)) for row in _matrices(tile)[0]]
+    matrix, _ = _matrices(tile, len(line) - tile + 1)
+    rows = [list(zip(row.tolist(), line, strict=True)) for row in matrix]
     results = [_combine(rows[0])]
-    for point, row in zip(PAIRS[tile], rows[1:-1:2], strict=True):
+    for point, row in zip(_PAIRS[len(line)], rows[1:-1:2], strict=True):
         even, odd = _combine(row[::2]), _combine((scale / point, x) for scale, x in row[1::2])
         results += [_combine([(1, even), (sign * point, odd)]) for sign in (1, -1)]
     return [*results, _combine(rows[-1])]
 
 
 def _transform_outputs(tile: int, line: Sequence[Expr]) -> list[Expr]:
-    pairs = list(zip(PAIRS[tile], line[1:-1:2], line[2:-1:2], strict=True))
+    pairs = list(zip(_PAIRS[len(line)], line[1:-1:2], line[2:-1:2], strict=True))
     results = []
     for power in range(tile):
         terms = [
@@ -81,10 +84,12 @@ def _transform_outputs(tile: int, line: Sequence[Expr]) -> list[Expr]:
 def _along(
     axis: int, transform: Transform, read: Callable[[Sequence[Expr]], Expr], length: int
 ) -> Callable[..., Expr]:
-    """The cells of `transform` applied along `axis`: straight-line code once that is unrolled."""
+    """The cells of `transform` along `axis`, from the end: straight-line code once unrolled."""
 
     def cell(*at: Expr) -> Expr:
-        *arms, chain = transform([read(replaced(at, axis, Const(n))) for n in range(length)])
+        *arms, chain = transform(
+            [read(replaced(at, len(at) + axis, Const(n))) for n in range(length)]
+        )
         for position in reversed(range(len(arms))):
             chain = select(at[axis] == position, arms[position], chain)
         return chain
@@ -96,56 +101,65 @@ def _along(
 def winograd_conv(
     x: Tensor, weights: Tensor, *, windows: Sequence[Window], groups: int, tile: int
 ) -> Tensor:
-    """A 3x3 convolution of stride 1, on weights from `transform_weights`."""
-    side = tile + 2
-    batch, *positions, _ = x.shape
-    inputs, channels = weights.shape[-2:]
+    """A convolution that is square with stride 1 in its last two axes, on `transform_weights`.
+
+    Along an earlier axis, as in a volume, each tap has tiles of its own, as a channel has.
+    """
+    side, (*_, inputs, channels) = tile + windows[-1].size - 1, weights.shape
     outputs = simplify(channels // groups)
-    places = list(map(Window.count, windows, positions))
-    grid = [batch, *(simplify(ceildiv(count, tile)) for count in places)]
+    places = list(map(Window.count, windows, x.shape[1:-1]))
+    grid = [x.shape[0], *places[:-2], *(simplify(ceildiv(count, tile)) for count in places[-2:])]
     # One axis of tiles fills register tiles best, but would need divisions by a symbolic size.
     flat = static(grid[1:]) is not None
-    tiles = {"p": product(grid)} if flat else dict(zip("nyx", grid, strict=True))
-    grouped = groups > 1
-    tiles = {"g": Const(groups), **tiles} if grouped else tiles
+    names = ["n", *position_names(len(windows))]
+    tiles = {"p": product(grid)} if flat else dict(zip(names, grid, strict=True))
+    tiles = {"g": Const(groups), **tiles} if groups > 1 else tiles
     first = len(tiles)
-    borders = [
+    deep = {f"k{name}": w for name, w in zip(names[1:], windows[:-2], strict=False)}
+    taps = {name: Const(window.size) for name, window in deep.items()}
+    borders = [(window.before, window.after) for window in deep.values()] + [
         (window.before, simplify(window.after + whole * tile - count))
-        for window, whole, count in zip(windows, grid[1:], places, strict=True)
+        for window, whole, count in zip(windows[-2:], grid[-2:], places[-2:], strict=True)
     ]
     padded = bordered(x, borders, Const(0, x.dtype))
 
-    def group(place: Sequence[Expr]) -> Expr:
-        return place[0] if grouped else ZERO
+    def group(at: Sequence[Expr]) -> Expr:
+        return at[0] if groups > 1 else ZERO
 
     def patch(at: Sequence[Expr]) -> Expr:
-        *place, i, j, c = at
-        n, row, column = unflatten(place[-1], grid) if flat else place[-3:]
-        return padded[n, row * tile + i, column * tile + j, group(place) * inputs + c]
+        place, (*steps, i, j, c) = at[:first], at[first:]
+        n, *planes, row, column = unflatten(place[-1], grid) if flat else place[-len(grid) :]
+        depths = map(Window.position, deep.values(), planes, steps)
+        return padded[(n, *depths, row * tile + i, column * tile + j, group(at) * inputs + c)]
 
     def block(
-        name: str, extents: Sequence[Expr | int], axes: str, cell: Callable[..., Expr | te.Reduce]
+        name: str, axes: Mapping[str, Expr | int], cell: Callable[..., Expr | te.Reduce]
     ) -> Tensor:
-        return stage(name, [*tiles.values(), *extents], cell, [*tiles, *axes], KEEP)
+        return stage(name, [*tiles.values(), *axes.values()], cell, [*tiles, *axes], KEEP)
 
     def multiplied(*at: Expr) -> te.Reduce:
         *place, i, j, k = at
-        return te.sum(both[(*place, i, j, c)] * weights[i, j, c, group(place) * outputs + k], c)
+        *steps, c = summed = [
+            te.reduce_axis((0, n), name) for name, n in (taps | {"c": inputs}).items()
+        ]
+        weight = weights[(i, j, *steps, c, group(at) * outputs + k)]
+        return te.sum(both[(*place, *steps, i, j, c)] * weight, summed)
 
-    def untiled(n: Expr, y: Expr, x: Expr, k: Expr) -> Expr:
-        place = [n, y // tile, x // tile]
+    def untiled(*at: Expr) -> Expr:
+        *lead, y, x, k = at
+        place = [*lead, y // tile, x // tile]
         place = [flat_index(place, grid)] if flat else place
-        if grouped:
+        if groups > 1:
             place, k = [k // outputs, *place], k % outputs
         return result[(*place, y % tile, x % tile, k)]
 
     spread, collect = partial(_transform_inputs, tile), partial(_transform_outputs, tile)
-    c, square = te.reduce_axis((0, inputs), "c"), [Const(side), Const(side), inputs]
-    rows = block("input_rows", square, "ijc", _along(first, spread, patch, side))
-    both = block("input_tiles", square, "ijc", _along(first + 1, spread, rows.__getitem__, side))
-    products = block("product", [side, side, outputs], "ijk", multiplied)
-    cell = _along(first, collect, products.__getitem__, side)
-    rows = block("output_rows", [tile, side, outputs], "ujk", cell)
-    cell = _along(first + 1, collect, rows.__getitem__, side)
-    result = block("output_tiles", [tile, tile, outputs], "uvk", cell)
-    return stage("untile", [batch, *places, channels], untiled, list("nyxk"))
+    square: Mapping[str, Expr | int] = {**taps, "i": side, "j": side, "c": inputs}
+    rows = block("input_rows", square, _along(-3, spread, patch, side))
+    both = block("input_tiles", square, _along(-2, spread, rows.__getitem__, side))
+    products = block("product", {"i": side, "j": side, "k": outputs}, multiplied)
+    cell = _along(-3, collect, products.__getitem__, side)
+    rows = block("output_rows", {"u": tile, "j": side, "k": outputs}, cell)
+    cell = _along(-2, collect, rows.__getitem__, side)
+    result = block("output_tiles", {"u": tile, "v": tile, "k": outputs}, cell)
+    return stage("untile", [x.shape[0], *places, channels], untiled, [*names, "k"])
