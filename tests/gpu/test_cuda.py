@@ -12,7 +12,7 @@ from tests.driver.texts import Compiled
 from tests.gpu.devices import PTXAS, assemble, kernels_of
 from tests.gpu.kernels import by_default, matmul, tiled
 from tests.graph.models import assert_close, reference
-from tests.helpers import random_arguments
+from tests.helpers import parse, random_arguments
 from tilewright import te
 from tilewright.codegen.gpu import host
 from tilewright.errors import ArgumentError, DeviceError, ProgramError
@@ -206,3 +206,18 @@ def test_pytorch_tensors():
     assert_close([y.cpu().numpy()], reference(model, feeds), 1e-4)
     with pytest.raises(ArgumentError, match="must be contiguous"):
         compiled.run({"input0": x.T.contiguous().T})
+
+
+def test_an_index_that_wraps_stays_in_its_buffer(cuda):
+    func = parse(
+        'A: T.Buffer(("n",), "float32"), B: T.Buffer((4,), "float32"), k: T.int64, m: T.int64',
+        'for block in T.thread_binding((m + 1) // 2, thread="blockIdx.x"):',
+        '    for thread in T.thread_binding(2, thread="threadIdx.x"):',
+        "        if block * 2 + thread < m:",
+        "            B[block * 2 + thread] = A[k * 4 + thread]",
+    )
+    built, a, b = tw.build(func, cuda), np.arange(9, dtype="float32"), np.zeros(4, "float32")
+    built(a, b, 1, 3)
+    assert b.tolist() == [4, 5, 4, 0]
+    with pytest.raises(tw.Error, match="out of range"):
+        built(a, b, 2**61 + 2**40, 3)

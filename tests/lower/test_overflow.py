@@ -1,6 +1,7 @@
 """Index arithmetic wraps in compiled code as in the interpreter, and never leaves a buffer."""
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import tilewright as tw
@@ -92,3 +93,21 @@ def test_sizes_that_no_memory_vouches_for_are_refused():
         built(np.empty((0, 3 * 2**30), "int8"), cells)
     with pytest.raises(ArgumentError, match="too large"):
         built(np.empty((0, 2**62), "int8"), cells)
+
+
+def test_an_operator_of_a_model_is_guarded_too():
+    func = parse(
+        'K: T.Buffer((1,), "int64"), A: T.Buffer(("n",), "float32"), B: T.Buffer((1,), "float32")',
+        "k = K[0]",
+        "B[0] = A[k * 4]",
+    )
+    header = '<ir_version: 10, opset_import: ["" : 21, "my" : 1]>'
+    text = f"{header} net (int64[1] k, float[n] x) => (y) {{ y = my.Pick(k, x) }}"
+    tw.register_operator("my.Pick", func)
+    try:
+        model, x = tw.compile(onnx.parser.parse_model(text)), np.arange(9, dtype="float32")
+    finally:
+        tw.unregister_operator("my.Pick")
+    assert model.run({"k": np.array([2]), "x": x})["y"] == 8
+    with pytest.raises(ExecutionError, match="out of range"):
+        model.run({"k": np.array([2**61 + 2**40]), "x": x})

@@ -423,3 +423,15 @@ def test_spare_lanes_never_reach_a_ragged_sum(depth):
                     B[v] += A[k * 8 + v]
 
     assert_same_output(partial_sums, lower(partial_sums, TARGET))
+
+
+def test_copies_of_a_local_value_are_each_widened():
+    @T.prim_func
+    def before(A: T.Buffer((8,), "int32"), B: T.Buffer((8,), "int32")):
+        for i in T.vectorized(8):
+            local = A[i]
+            B[i] = local * 2
+
+    (loop,) = tir.find_all(before.body, tir.For)
+    twice = before.with_body(replace(loop, body=tir.If(loop.var < 3, loop.body, loop.body)))
+    assert_same_output(before, apply("VectorizeLoops", twice))

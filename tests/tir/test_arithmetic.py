@@ -229,3 +229,9 @@ def test_a_solution_holds_wherever_the_equations_do():
 def test_arithmetic_on_floats_has_no_stride():
     i = Var("i")
     assert stride_along(i.astype("float32") * 2.0, i) is None
+
+
+def test_a_sum_that_wraps_does_not_change_what_its_node_means():
+    zero = linear((x + 2**62) * 4 - x * 4).expr()
+    assert zero is Const(0)
+    assert linear(zero).const == 0

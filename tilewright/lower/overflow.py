@@ -197,7 +197,7 @@ class _Guard:
             case Binary("&" | "|" | "^", a, b):
                 return (self._reach(a) + self._reach(b)) * 2
             case Binary("<<", a, Const(count)) if 0 <= count < 64:
-                return self._reach(a) * (1 << count)
+                return self._reach(a) * (1 << int(count))
             case Const() | Binary("+" | "-"):  # a factor of a product that was not multiplied out
                 return self._reach(atom)
         return ANY

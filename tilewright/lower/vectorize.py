@@ -128,7 +128,7 @@ def vectorize_loops(func: PrimFunc, target: Target) -> Stmt:
             return loop
         if not isinstance(loop.extent, Const) or loop.extent.value < 2:
             return replace(loop, kind=LoopKind.SERIAL)
-        return carrying(loop.annotations, _Widener(loop.var, loop.extent.value).stmt(loop.body))
+        return carrying(loop.annotations, _Widener(loop.var, loop.extent.value, {}).stmt(loop.body))
 
     return rewrite(func.body, change)
 
@@ -136,17 +136,17 @@ def vectorize_loops(func: PrimFunc, target: Target) -> Stmt:
 class _Widener:
     """Rewrites what depends on a loop's variable to hold a value for each of its lanes."""
 
-    def __init__(self, var: Var, lanes: int) -> None:
-        self.var, self.lanes = var, lanes
-        self.varying = {var}
-        self.widened: dict[Expr, Expr] = {}
+    def __init__(self, var: Var, lanes: int, wide_locals: dict[Var, Var]) -> None:
+        self.var, self.lanes, self.locals = var, lanes, wide_locals
+        self.varying = {var, *wide_locals}
+        self.widened = dict[Expr, Expr](wide_locals.items())
 
     def stmt(self, stmt: Stmt) -> Stmt:
         if isinstance(stmt, Let) and not self.varying.isdisjoint(stmt.value.vars):
             wide = Var(stmt.var.name, dtypes.with_lanes(stmt.var.dtype, self.lanes))
-            self.varying.add(stmt.var)
-            self.widened[stmt.var] = wide
-            return Let(wide, self.expr(stmt.value), self.stmt(stmt.body))
+            # Another copy of this statement, as in a split branch, binds the same variable.
+            inner = _Widener(self.var, self.lanes, self.locals | {stmt.var: wide})
+            return Let(wide, self.expr(stmt.value), inner.stmt(stmt.body))
         if isinstance(stmt, Store):
             indices = tuple(map(self.expr, stmt.indices))
             if all(index.dtype == dtypes.INDEX for index in indices):

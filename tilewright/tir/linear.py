@@ -85,7 +85,9 @@ class Linear:
         assert total is not None
         if const:
             total = Binary("+" if const > 0 else "-", total, Const(abs(const)))
-        total.form = self
+        # A constant that wrapped gives a node that other sums share, and this is not its form.
+        if not max([abs(self.const), *map(abs, self.terms.values())]) >> 63:
+            total.form = self
         return total
 
     def __repr__(self) -> str:
