@@ -186,6 +186,18 @@ def test_winograd_serves_any_image_size():
         assert_close(compiled.run(feeds).values(), reference(model, feeds), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("volume", "taps"), [((1, 18, 18), (1, 3, 3)), ((18, 18, 1), (3, 3, 1))], ids=str
+)
+def test_layers_that_are_equal_only_in_their_direct_variants_share_no_task(volume, taps):
+    net = Net()
+    image = net.Conv(net.input((1, 32, 18, 18)), floats(32, 32, 3, 3))
+    model = net.model(image, net.Conv(net.input((1, 32, *volume)), floats(32, 32, *taps)))
+    compiled = tw.compile(model, threads=2)
+    assert compiled.info.steps[0].variant.startswith("winograd")
+    assert_close(compiled.run(net.feeds).values(), reference(model, net.feeds), 1e-4)
+
+
 @pytest.mark.parametrize(("image", "window"), [("h, w", "3, 3"), ("n", "2")])
 def test_strided_windows_on_symbolic_sizes_need_no_bounds_checks(image, window):
     conv = f"Conv<strides = [{', '.join('2' * len(window.split()))}]>"

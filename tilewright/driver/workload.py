@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -87,14 +86,16 @@ def workload_of(unoptimized: Graph, context: Context) -> Workload:
         context = replace(context, threads=1)  # so that records do not depend on the host's cores
         for step in program.steps:
             del step.variants[1:]  # the others are made for CPUs
-    by_digest: dict[str, Task] = {}
-    task_of, digest_of = {}, cache(tir.digest)  # steps share functions
+    by_digests: dict[tuple[str, ...], Task] = {}
+    kernel_of: dict[tir.PrimFunc, Kernel] = {}  # steps share functions, so each is digested once
+    task_of = {}
     for step in program.steps:
-        digest = digest_of(step.variants[0].func)
-        if digest not in by_digest:
-            kernels = [_kernel(variant, context) for variant in step.variants]
-            by_digest[digest] = Task(f"{step.name}_{len(by_digest)}", kernels, calls=0)
-        task_of[step] = by_digest[digest]
+        kernels = [kernel_of.setdefault(x.func, _kernel(x, context)) for x in step.variants]
+        # Of all variants: one may keep apart the axes that another merges or drops.
+        digests = tuple(kernel.digest for kernel in kernels)
+        if digests not in by_digests:
+            by_digests[digests] = Task(f"{step.name}_{len(by_digests)}", kernels, calls=0)
+        task_of[step] = by_digests[digests]
         task_of[step].calls += 1
     return Workload(optimized, program, context, task_of)
 

@@ -8,21 +8,20 @@ from tilewright.graph.collapse import collapse
 from tilewright.graph.extents import name_extents
 from tilewright.graph.fusion import is_anchor, is_view, unreshaped
 from tilewright.graph.inline import inline
-from tilewright.graph.ir import Attributes, Value, apply, in_order, scalar
+from tilewright.graph.ir import Attributes, Value, in_order, scalar
 from tilewright.graph.program import Step, Variant
+from tilewright.graph.variants import rivals
 from tilewright.ops import movement, product, window, winograd
 from tilewright.ops.operator import KEEP, Kind, Operator, stage
-from tilewright.ops.sizes import Shape, simplify, static
+from tilewright.ops.sizes import Shape, static
 from tilewright.te import Tensor
-from tilewright.tir.expr import ONE, TRUE, Const, Expr, Load, Var
+from tilewright.tir.expr import ONE, Const, Expr, Load, Var
 from tilewright.tir.intrinsics import flat_index
 from tilewright.tir.keys import LAYOUT_FREE
 from tilewright.tir.linear import stride_along
 from tilewright.tir.stmt import PrimFunc
 
 NAME_PARTS = 5
-PLANAR_WIDTH = 8
-WIDE_GROUP = 8  # channels
 PRODUCTS = (product.matmul, product.attention)
 WEIGHT = "w"  # the name of a constant parameter
 
@@ -48,17 +47,7 @@ def build_step(root: Value, stored: Container[Value], kernels: Kernels) -> Step:
 
     nodes = list(filter(inside, in_order([root], inside)))
     variants = [_variant("direct", nodes, stored, {}, kernels)]
-    for value in nodes:
-        for tile in _winograd_tiles(value, root):
-            swaps = {value: _as_winograd(value, tile)}
-            variants.append(_variant(f"winograd{tile}", nodes, stored, swaps, kernels))
-    for value in filter(_has_narrow_groups, nodes):
-        swaps = {value: apply(window.narrow_conv, *value.inputs, **value.attrs)}
-        variants.append(_variant("narrow", nodes, stored, swaps, kernels))
-    for value in nodes:
-        if value.op and _suits_planes(value, nodes):
-            swaps = {value: apply(value.op, *value.inputs, **value.attrs, planar=True)}
-            variants.append(_variant("planar", nodes, stored, swaps, kernels))
+    variants += (_variant(name, nodes, stored, swaps, kernels) for name, swaps in rivals(nodes))
     sources = list(dict.fromkeys(name for value in nodes for name in value.sources))
     return Step(_step_name(nodes), sources, variants)
 
@@ -67,53 +56,6 @@ def _step_name(nodes: list[Value]) -> str:
     working = [value for value in nodes if not is_view(value)] or nodes
     ordered = [*filter(is_anchor, reversed(working)), *working]
     return "_".join(list(dict.fromkeys(v.op.name for v in ordered if v.op))[:NAME_PARTS])
-
-
-def _suits_planes(value: Value, nodes: list[Value]) -> bool:
-    """Whether a window may gain by keeping channels first, as its input or output has them."""
-    if value.op in (window.max_pool, window.average_pool):  # whose rows must make plain vectors
-        short = simplify(value.shape[-2] < PLANAR_WIDTH) is TRUE
-        if short or value.attrs["windows"][-1].stride > 2:
-            return False
-    elif value.op is not window.conv or all(extent is ONE for extent in value.shape[1:-1]):
-        return False
-    alone = sum(map(is_anchor, nodes)) == 1
-    return alone and any(node.op is movement.transpose for node in nodes)
-
-
-def _group_widths(conv: Value) -> Sequence[int] | None:
-    """The input and output channels of each group, if there are several groups of a fixed width."""
-    groups, channels = conv.attrs["groups"], static(conv.inputs[1].shape[-2:])
-    return (channels[0], channels[1] // groups) if groups > 1 and channels else None
-
-
-def _has_narrow_groups(value: Value) -> bool:
-    widths = _group_widths(value) if value.op is window.conv else None
-    return widths is not None and widths != (1, 1) and 0 < widths[1] < WIDE_GROUP
-
-
-def _winograd_tiles(value: Value, root: Value) -> Sequence[int]:
-    if value.op is not window.conv or value.dtype != "float32" or not value.inputs[1].is_constant:
-        return ()
-    if static(value.shape[1:]) is None and not {*root.shape} <= {*value.shape}:
-        return ()  # after a shuffle of pixels, no proof finds the cells that one tile gives
-    if (widths := _group_widths(value)) and widths[0] < WIDE_GROUP:
-        return ()  # its products are too short to pay for the transforms
-    size = value.attrs["windows"][-1].size
-    last = [(w.size, w.stride, w.dilation) for w in value.attrs["windows"][-2:]]
-    return winograd.TILES.get(size, ()) if last == [(size, 1, 1)] * 2 else ()
-
-
-def _as_winograd(conv: Value, tile: int) -> Value:
-    x, weights = conv.inputs
-    *deeper, size, _, inputs, outputs = weights.shape
-    transformed = Value(
-        f"winograd{tile}",
-        (size + tile - 1, size + tile - 1, *deeper, inputs, outputs),
-        weights.dtype,
-        load=lambda: winograd.transform_weights(weights.array, tile),
-    )
-    return apply(winograd.winograd_conv, x, transformed, **conv.attrs, tile=tile)
 
 
 def _variant(

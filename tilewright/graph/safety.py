@@ -43,9 +43,7 @@ class Span(NamedTuple):
         ends = np.array([0xFFFFFFFF, 0], "uint32")
         flags = ["external_loop", "buffered", "zerosize_ok"]
         for slab in np.nditer(array.view("uint32"), flags, buffersize=SLAB_CELLS):  # type: ignore[arg-type]
-            bits = np.bitwise_and(
-                slab, 0x7FFFFFFF
-            )  # without their signs, floats sort as their bits
+            bits = np.bitwise_and(slab, 0x7FFFFFFF)  # without signs, floats sort as their bits
             ends[1] = max(ends[1], bits.max())
             bits -= 1  # which sends zeros to the far end
             ends[0] = min(ends[0], bits.min())

@@ -97,6 +97,34 @@ def _along(
     return cell
 
 
+class _Tiling:
+    """The axes that lead each block: the group, if there are several, and the tile in a `grid`."""
+
+    def __init__(self, grid: Mapping[str, Expr], groups: int) -> None:
+        self._grid, self._grouped = list(grid.values()), groups > 1
+        # One axis of tiles fills register tiles best, but would need divisions by a symbolic size.
+        self._flat = static(self._grid[1:]) is not None
+        tiles = {"p": product(self._grid)} if self._flat else grid
+        self._axes = {"g": Const(groups), **tiles} if self._grouped else tiles
+
+    def block(
+        self, name: str, axes: Mapping[str, Expr | int], cell: Callable[..., Expr | te.Reduce]
+    ) -> Tensor:
+        axes = {**self._axes, **axes}
+        return stage(name, list(axes.values()), cell, list(axes), KEEP)
+
+    def split(self, at: Sequence[Expr]) -> tuple[Expr, Sequence[Expr], Sequence[Expr]]:
+        """A block's indices as the group, the tile's place in the grid, and the rest."""
+        place, rest = at[self._grouped : len(self._axes)], at[len(self._axes) :]
+        group = at[0] if self._grouped else ZERO
+        return group, unflatten(place[0], self._grid) if self._flat else place, rest
+
+    def join(self, group: Expr, place: Sequence[Expr]) -> list[Expr]:
+        """The leading indices of a group's tile at a place in the grid."""
+        tiles = [flat_index(place, self._grid)] if self._flat else list(place)
+        return [group, *tiles] if self._grouped else tiles
+
+
 @operator(Kind.CONTRACTION)
 def winograd_conv(
     x: Tensor, weights: Tensor, *, windows: Sequence[Window], groups: int, tile: int
@@ -106,60 +134,43 @@ def winograd_conv(
     Along an earlier axis, as in a volume, each tap has tiles of its own, as a channel has.
     """
     side, (*_, inputs, channels) = tile + windows[-1].size - 1, weights.shape
-    outputs = simplify(channels // groups)
+    outputs, deep = simplify(channels // groups), windows[:-2]
+    names = ["n", *position_names(len(windows))]
+    taps = {f"k{name}": Const(w.size) for name, w in zip(names[1:-2], deep, strict=True)}
     places = list(map(Window.count, windows, x.shape[1:-1]))
     grid = [x.shape[0], *places[:-2], *(simplify(ceildiv(count, tile)) for count in places[-2:])]
-    # One axis of tiles fills register tiles best, but would need divisions by a symbolic size.
-    flat = static(grid[1:]) is not None
-    names = ["n", *position_names(len(windows))]
-    tiles = {"p": product(grid)} if flat else dict(zip(names, grid, strict=True))
-    tiles = {"g": Const(groups), **tiles} if groups > 1 else tiles
-    first = len(tiles)
-    deep = {f"k{name}": w for name, w in zip(names[1:], windows[:-2], strict=False)}
-    taps = {name: Const(window.size) for name, window in deep.items()}
-    borders = [(window.before, window.after) for window in deep.values()] + [
+    tiling = _Tiling(dict(zip(names, grid, strict=True)), groups)
+    borders = [(window.before, window.after) for window in deep] + [
         (window.before, simplify(window.after + whole * tile - count))
         for window, whole, count in zip(windows[-2:], grid[-2:], places[-2:], strict=True)
     ]
     padded = bordered(x, borders, Const(0, x.dtype))
 
-    def group(at: Sequence[Expr]) -> Expr:
-        return at[0] if groups > 1 else ZERO
-
     def patch(at: Sequence[Expr]) -> Expr:
-        place, (*steps, i, j, c) = at[:first], at[first:]
-        n, *planes, row, column = unflatten(place[-1], grid) if flat else place[-len(grid) :]
-        depths = map(Window.position, deep.values(), planes, steps)
-        return padded[(n, *depths, row * tile + i, column * tile + j, group(at) * inputs + c)]
-
-    def block(
-        name: str, axes: Mapping[str, Expr | int], cell: Callable[..., Expr | te.Reduce]
-    ) -> Tensor:
-        return stage(name, [*tiles.values(), *axes.values()], cell, [*tiles, *axes], KEEP)
+        group, (n, *planes, row, column), (*steps, i, j, c) = tiling.split(at)
+        depths = map(Window.position, deep, planes, steps)
+        return padded[(n, *depths, row * tile + i, column * tile + j, group * inputs + c)]
 
     def multiplied(*at: Expr) -> te.Reduce:
-        *place, i, j, k = at
+        group, _, (i, j, k) = tiling.split(at)
         *steps, c = summed = [
             te.reduce_axis((0, n), name) for name, n in (taps | {"c": inputs}).items()
         ]
-        weight = weights[(i, j, *steps, c, group(at) * outputs + k)]
-        return te.sum(both[(*place, *steps, i, j, c)] * weight, summed)
+        weight = weights[(i, j, *steps, c, group * outputs + k)]
+        return te.sum(both[(*at[:-3], *steps, i, j, c)] * weight, summed)
 
     def untiled(*at: Expr) -> Expr:
         *lead, y, x, k = at
-        place = [*lead, y // tile, x // tile]
-        place = [flat_index(place, grid)] if flat else place
-        if groups > 1:
-            place, k = [k // outputs, *place], k % outputs
-        return result[(*place, y % tile, x % tile, k)]
+        group, k = (k // outputs, k % outputs) if groups > 1 else (ZERO, k)
+        return result[(*tiling.join(group, [*lead, y // tile, x // tile]), y % tile, x % tile, k)]
 
     spread, collect = partial(_transform_inputs, tile), partial(_transform_outputs, tile)
     square: Mapping[str, Expr | int] = {**taps, "i": side, "j": side, "c": inputs}
-    rows = block("input_rows", square, _along(-3, spread, patch, side))
-    both = block("input_tiles", square, _along(-2, spread, rows.__getitem__, side))
-    products = block("product", {"i": side, "j": side, "k": outputs}, multiplied)
+    rows = tiling.block("input_rows", square, _along(-3, spread, patch, side))
+    both = tiling.block("input_tiles", square, _along(-2, spread, rows.__getitem__, side))
+    products = tiling.block("product", {"i": side, "j": side, "k": outputs}, multiplied)
     cell = _along(-3, collect, products.__getitem__, side)
-    rows = block("output_rows", {"u": tile, "j": side, "k": outputs}, cell)
+    rows = tiling.block("output_rows", {"u": tile, "j": side, "k": outputs}, cell)
     cell = _along(-2, collect, rows.__getitem__, side)
-    result = block("output_tiles", {"u": tile, "v": tile, "k": outputs}, cell)
+    result = tiling.block("output_tiles", {"u": tile, "v": tile, "k": outputs}, cell)
     return stage("untile", [x.shape[0], *places, channels], untiled, [*names, "k"])
