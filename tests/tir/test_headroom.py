@@ -1,5 +1,7 @@
 import gc
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import tilewright as tw
 from tilewright import te, tir
 from tilewright.script import from_source
-from tilewright.tir.headroom import DEPTH
+from tilewright.tir.headroom import DEPTH, headroom
 
 LEVELS = DEPTH - 10
 HEAD = '@T.prim_func\ndef f(A: T.Buffer((1,), "int32"), B: T.Buffer((1,), "int32")):\n'
@@ -48,3 +50,15 @@ def test_a_far_deeper_program_is_refused_and_the_settings_come_back():
     with pytest.raises(tw.Error, match="nests over 1,000 deep"):
         tw.build(chain(50 * DEPTH))
     assert (sys.getrecursionlimit(), gc.get_threshold(), sys.getswitchinterval()) == settings
+
+
+def test_threads_that_make_one_expression_at_once_get_one_node():
+    x, start = tir.Var("x"), threading.Barrier(4)
+
+    def make(_):
+        start.wait()
+        return [(x + n).astype("float32") for n in range(10_000)]
+
+    with headroom, ThreadPoolExecutor(4) as pool:
+        made = list(pool.map(make, range(4)))
+    assert all(a is b is c is d for a, b, c, d in zip(*made, strict=True))

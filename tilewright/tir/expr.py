@@ -40,12 +40,16 @@ class _Entry(weakref.ref[Any]):
     key: tuple[object, ...]
 
 
-_interned: dict[tuple[object, ...], Callable[[], Any]] = {}  # calling an entry gives a node or None
+_interned: dict[tuple[object, ...], _Entry] = {}  # calling an entry gives a node or None
 
 
-def _enter(key: tuple[object, ...], node: Expr) -> None:
-    entry = _interned[key] = _Entry(node, _forget)
+def _enter(key: tuple[object, ...], node: _Node) -> _Node:
+    """`node`, or its equal if another thread has entered one first."""
+    entry = _Entry(node, _forget)
     entry.key = key
+    while (kept := (found := _interned.setdefault(key, entry))()) is None:
+        _forget(found)  # its node has died, and its own call of this is yet to come
+    return kept  # type: ignore[no-any-return]
 
 
 def _forget(entry: _Entry, table: dict[tuple[object, ...], Any] = _interned) -> None:
@@ -182,7 +186,7 @@ class Const(Expr):
         if node is None:
             node = _new(cls, dtype, ())
             node.value = value
-            _enter(key, node)
+            node = _enter(key, node)
         return node
 
     def __int__(self) -> int:
@@ -218,7 +222,7 @@ class Binary(Expr):
             dtype = dtypes.like(a.dtype, BOOL) if op in COMPARISONS else a.dtype
             node = _new(cls, dtype, (a, b))
             node.op, node.a, node.b = op, a, b
-            _enter(key, node)
+            node = _enter(key, node)
         return node
 
     def rebuild(self, operands: Sequence[Expr]) -> Expr:
@@ -243,7 +247,7 @@ def _intern(
             setattr(node, name, value)
         if mentions:
             node.buffers |= {mentions}
-        _enter(key, node)
+        node = _enter(key, node)
     return node
 
 
