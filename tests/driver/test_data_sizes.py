@@ -74,6 +74,12 @@ def test_sizes_too_large_for_memory_are_errors(shape):
     model.check(ints(2, 3))
 
 
+def test_even_an_empty_tensor_has_no_extent_that_kernels_do_not_expect():
+    model = Compiled("(float[a, b] x) => (y) { y = Relu(x) }")
+    with pytest.raises(ExecutionError, match="too large"):
+        model(np.empty((0, 2**48 + 1), "float32"))
+
+
 def test_only_the_data_in_a_shape_becomes_unknown():
     graph = import_model(
         parsed("""(float[n] x, int64[1] k) => (y) <int64[1] four = {4}, int64[1] unknown = {-1}> {

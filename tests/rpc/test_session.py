@@ -14,6 +14,7 @@ from tests.rpc.farms import X, built
 from tests.rpc.programs import DOUBLE, HANG, SEGFAULT
 from tests.runtime.stateful import CACHE, decoded, decoder, prompts
 from tilewright.errors import ArgumentError, RPCError
+from tilewright.runtime import arrays
 from tilewright.script import from_source
 from tilewright.target import host
 
@@ -69,6 +70,16 @@ def test_arrays_stay_on_the_device_between_calls(session):
 
     for _ in range(12):  # more than the worker's memory, unless each is freed
         session.zeros([16 << 20])
+
+
+def test_a_reply_keeps_its_memory_while_any_view_of_it_lives(session, monkeypatch):
+    monkeypatch.setattr(arrays, "UNMAPPED_BYTES", arrays.SMALL_BYTES)
+    remote = [session.array(np.full(100_000, n, "int32")) for n in range(3)]
+    held = remote[0].numpy()[::2]
+    for n in (1, 2, 1):
+        assert (remote[n].numpy() == n).all()
+        gc.collect()
+    assert not held.any()
 
 
 def test_bad_arguments_are_errors_that_leave_the_session_whole(lab, session):

@@ -10,11 +10,10 @@ from tilewright.graph.kernel import Kernels, build_step
 from tilewright.graph.program import Act, Demand, Program, Step
 from tilewright.ops import elementwise
 from tilewright.ops.sizes import Check
+from tilewright.runtime.abi import MOST_EXTENT
 from tilewright.tir.expr import Binary, Const, Expr
 from tilewright.tir.folding import binary
 from tilewright.tir.intrinsics import maximum
-
-MOST_CELLS = 2.0**56  # so that no count of bytes overflows
 
 
 def partition(graph: Graph) -> Program:
@@ -59,7 +58,7 @@ def _no_overflow(graph: Graph) -> Iterator[Check]:
     shapes = dict.fromkeys(value.shape for value in graph.values())
     for count in dict.fromkeys(map(_rough_count, shapes)):
         if count.vars:
-            yield count < MOST_CELLS, "a tensor would be too large at these sizes"
+            yield count <= float(MOST_EXTENT), "a tensor would be too large at these sizes"
 
 
 def _rough_count(shape: Sequence[Expr]) -> Expr:
