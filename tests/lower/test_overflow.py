@@ -35,6 +35,21 @@ BODIES = {
         "    C[i] = A[i]",
         "B[0] = C[3]",
     ],
+    "short temporary": [
+        "if k >= 1 and k < 13:",
+        "    B[1] = k",
+        "    C = T.alloc_buffer((B[1],), 'int64')",
+        "    C[B[1] - 1] = 5",
+        "    B[0] = C[B[1] - 1]",
+    ],
+    "temporary whose size is overwritten": [
+        "B[1] = k % 8 + 1",
+        "C = T.alloc_buffer((B[1],), 'int64')",
+        "C[0] = 7",
+        "B[1] = 9 - B[1]",
+        "C[3] = 5",
+        "B[0] = C[0] + C[3]",
+    ],
 }
 
 
@@ -111,3 +126,27 @@ def test_an_operator_of_a_model_is_guarded_too():
     assert model.run({"k": np.array([2]), "x": x})["y"] == 8
     with pytest.raises(ExecutionError, match="out of range"):
         model.run({"k": np.array([2**61 + 2**40]), "x": x})
+
+
+@pytest.mark.parametrize("size", ["k", "T.min(k, 16)", "T.min(K[0], 16)"])
+def test_a_value_of_any_size_may_size_a_gpu_threads_temporary(size):
+    func = parse(
+        f'k: T.int64, K: T.Buffer((2,), "int64"), {BUFFERS}',
+        "for t in T.thread_binding(16, thread='threadIdx.x'):",
+        f"    C = T.alloc_buffer(({size},), 'int64', scope='local')",
+        f"    for i in range({size}):",
+        "        C[i] = A[i]",
+        "    B[t] = C[K[1]]",
+    )
+    assert ".entry" in tw.build(func, "cuda-sm_90").get_source("asm")
+
+
+def test_a_limit_on_a_hidden_extent_still_bounds_its_loop():
+    func = parse(
+        f"k: T.int64, {BUFFERS}",
+        "for t in T.thread_binding(1, thread='threadIdx.x'):",
+        "    for i in range(T.min(k, 16)):",
+        "        B[i] = i",
+    )
+    text = tw.lower(func, "cuda-sm_90")["main"].script()
+    assert "uint64" in text and "require" not in text

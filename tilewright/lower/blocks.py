@@ -5,13 +5,25 @@ from dataclasses import replace
 from tilewright.errors import ProgramError
 from tilewright.lower.context import PassContext
 from tilewright.target import Target
-from tilewright.tir import Attr, AxisKind, Block, Expr, For, Let, LoopKind, PrimFunc, Stmt, Var
+from tilewright.tir import (
+    Allocate,
+    Attr,
+    AxisKind,
+    Block,
+    Expr,
+    For,
+    Let,
+    LoopKind,
+    PrimFunc,
+    Stmt,
+    Var,
+)
 from tilewright.tir.expr import ONE, ZERO
 from tilewright.tir.facts import is_index
 from tilewright.tir.intrinsics import all_of
 from tilewright.tir.keys import PRAGMA
 from tilewright.tir.stmt import Annotations, guarded, seq
-from tilewright.tir.visit import rewrite, substitute
+from tilewright.tir.visit import map_expressions, rewrite, substitute
 
 
 def bind_block_axes(func: PrimFunc, target: Target) -> Stmt:
@@ -20,6 +32,8 @@ def bind_block_axes(func: PrimFunc, target: Target) -> Stmt:
     def change(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Let) and is_index(stmt.value) and stmt.var.dtype == stmt.value.dtype:
             return substitute(stmt.body, {stmt.var: stmt.value})
+        if isinstance(stmt, Allocate) and not target.gpu:  # there, data cannot decide a size
+            return _with_shape_read_once(stmt)
         if not isinstance(stmt, Block):
             return stmt
         body = stmt.body
@@ -38,6 +52,15 @@ def bind_block_axes(func: PrimFunc, target: Target) -> Stmt:
         return guarded(stmt.predicate, body)
 
     return rewrite(func.body, change)
+
+
+def _with_shape_read_once(allocate: Allocate) -> Stmt:
+    """The body may overwrite a cell that gave an extent, and its checks must not see that."""
+    loaded = {extent: Var("extent") for extent in allocate.buffer.shape if extent.buffers}
+    stmt = map_expressions(allocate, lambda extent: loaded.get(extent, extent))
+    for extent, var in loaded.items():
+        stmt = Let(var, extent, stmt)
+    return stmt
 
 
 def lower_opaque_block(func: PrimFunc, target: Target) -> Stmt:

@@ -107,8 +107,8 @@ class _Guard:
                 stmt = stmt.body
             body = self.scope([let.var for let in lets], stmt, facts, copies)
             return reduce(lambda inner, let: replace(let, body=inner), reversed(lets), body)
-        # A GPU's host works with Python's integers, which do not wrap.
-        if not (self._on_gpu and any(map(is_bound, walk(stmt)))):
+        # A GPU's host, which allocates and launches, works with Python's integers: none wraps.
+        if not (self._on_gpu and (isinstance(stmt, Allocate) or any(map(is_bound, walk(stmt))))):
             stmt = map_expressions(stmt, change)
             if isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and stmt.extent.buffers:
                 stmt = map_expressions(stmt, self._operand)  # no pass computes with this extent
@@ -154,6 +154,9 @@ class _Guard:
     def _extent(self, extent: Expr) -> Expr:
         if self.is_small(extent):
             return extent
+        match extent:  # a limit that it has stays in view, since temporaries are sized by it
+            case Binary("min", value, Const(most)) | Binary("min", Const(most), value):
+                return minimum(maximum(value, 0), min(most, LONGEST))
         return minimum(maximum(self._operand(extent), 0), LONGEST)
 
     def _cell(self, buffer: Buffer, indices: Sequence[Expr], facts: Analyzer) -> tuple[Expr, ...]:

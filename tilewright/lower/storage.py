@@ -1,6 +1,5 @@
 """Making temporary buffers as short-lived and as small as their use allows."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -31,6 +30,8 @@ from tilewright.tir.linear import linear
 from tilewright.tir.regions import bounding_box
 from tilewright.tir.stmt import pack, seq
 from tilewright.tir.visit import Reindex, expressions, redirect_all, used_buffers
+
+MOST_ROUNDED = 1 << 16  # an extent that varies is rounded up to its bound, unless that is greater
 
 
 def sink_allocations(func: PrimFunc, target: Target) -> Stmt:
@@ -109,7 +110,8 @@ def _compact(
     starts, shape = [], []
     for start, extent, whole in zip(box.starts, box.extents, old.shape, strict=True):
         most = analyzer.bounds(extent)[1]
-        extent = extent if math.isinf(most) else Const(max(int(most), 1))
+        if most <= (whole.value if isinstance(whole, Const) else MOST_ROUNDED):
+            extent = Const(int(max(most, 1)))
         fits = isinstance(extent, Const) and not isinstance(whole, Const)
         smaller = fits or analyzer.proves(extent < whole)
         starts.append(start if smaller else ZERO)
