@@ -238,11 +238,14 @@ class Compilation:
     @headroom
     def function(self, pieces: dict[str, Array], keep_ir: bool) -> FunctionInfo:
         """This function's entry in a manifest. What it names is added to `pieces`."""
-        with ThreadPoolExecutor(1, "tilewright-llvm") as other:
+        other = ThreadPoolExecutor(1, "tilewright-llvm")
+        try:
             object_file = self._object_file(other)
             constants = self._weights.pack(pieces)
             ir = add_piece(pieces, "ir", self._ir()) if keep_ir else None
             code = add_piece(pieces, "code", object_file.result())
+        finally:
+            other.shutdown(cancel_futures=True)  # an error or Ctrl-C waits for one batch at most
         program = self.workload.program
         derived = {e: f"({e})#{i}" for i, e in enumerate(output_sizes(program, planned=True))}
         found = {e: f"data#{i}" for i, e in enumerate(output_sizes(program, planned=False))}
