@@ -15,12 +15,7 @@ from tilewright.script.words import LetType, ScalarType
 from tilewright.tir.expr import Buffer, Const, Expr, Var
 from tilewright.tir.folding import as_expr, cast
 from tilewright.tir.printer_expr import extent_between
-from tilewright.tir.stmt import (
-    Allocate,
-    Axis,
-    Let,
-    Region,
-)
+from tilewright.tir.stmt import Allocate, Axis, Let, Region
 
 OpenLoops = dict[Expr, tuple[Var, forms.Span]]  # by the value that the script sees
 

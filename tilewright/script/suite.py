@@ -8,10 +8,7 @@ from typing import Any
 
 from tilewright.errors import ScriptError
 from tilewright.tir.expr import Expr, Var
-from tilewright.tir.stmt import (
-    Axis,
-    Stmt,
-)
+from tilewright.tir.stmt import Axis, Stmt
 from tilewright.tir.visit import substitute
 
 
