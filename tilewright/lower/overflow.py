@@ -41,10 +41,10 @@ from tilewright.tir.expr import COMPARISONS, DIVISIONS
 from tilewright.tir.facts import is_index
 from tilewright.tir.folding import binary, cast
 from tilewright.tir.intrinsics import maximum, minimum
+from tilewright.tir.kernels import launches
 from tilewright.tir.linear import Linear, constant, factors, linear
 from tilewright.tir.stmt import demand, seq
-from tilewright.tir.threads import is_bound
-from tilewright.tir.visit import expr_rewriter, find_all, map_expressions, walk
+from tilewright.tir.visit import expr_rewriter, expressions, find_all, map_expressions
 
 ANY = constant(1 << 63)  # the reach of a value that may have wrapped
 ROOM = 1 << 58  # what is under this is small: later passes may add a few such values
@@ -108,7 +108,8 @@ class _Guard:
             body = self.scope([let.var for let in lets], stmt, facts, copies)
             return reduce(lambda inner, let: replace(let, body=inner), reversed(lets), body)
         # A GPU's host, which allocates and launches, works with Python's integers: none wraps.
-        if not (self._on_gpu and (isinstance(stmt, Allocate) or any(map(is_bound, walk(stmt))))):
+        on_host = self._on_gpu and not any(expr.buffers for expr in expressions(stmt))
+        if not (on_host and (isinstance(stmt, Allocate) or launches(stmt))):
             stmt = map_expressions(stmt, change)
             if isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and stmt.extent.buffers:
                 stmt = map_expressions(stmt, self._operand)  # no pass computes with this extent

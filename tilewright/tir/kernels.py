@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from tilewright.tir import dtypes
-from tilewright.tir.expr import Buffer
+from tilewright.tir.expr import ZERO, Address, Buffer, Call
 from tilewright.tir.intrinsics import product
-from tilewright.tir.stmt import Allocate, For, Stmt
+from tilewright.tir.stmt import Allocate, Evaluate, For, LoopKind, Stmt
 from tilewright.tir.threads import BLOCK, SHARED, THREAD_AXES, is_bound
-from tilewright.tir.visit import children
+from tilewright.tir.visit import children, walk
 
 VECTOR_BYTES = 16  # the widest access, and the alignment of every buffer
 
@@ -55,6 +55,29 @@ def shared_itemsize(dtype: str, api: str) -> int:
 
 def _is_shared(stmt: Stmt) -> bool:
     return isinstance(stmt, Allocate) and stmt.buffer.scope == SHARED
+
+
+def launches(stmt: Stmt) -> bool:
+    """Whether the host has more to do for `stmt` than to launch one thread."""
+    return is_for_the_host(stmt) or any(
+        is_bound(inner)
+        or getattr(inner, "kind", None) is LoopKind.PARALLEL
+        or (is_for_the_host(inner) and inner.value.op == "kernel")  # type: ignore[attr-defined]
+        for inner in walk(stmt)
+    )
+
+
+def is_for_the_host(stmt: Stmt) -> bool:
+    """Whether `stmt` checks sizes, or calls another function on whole buffers."""
+    call = stmt.value if isinstance(stmt, Evaluate) else None
+    return (
+        isinstance(call, Call)
+        and call.op in ("require", "kernel")
+        and all(
+            all(at is ZERO for at in x.indices) if isinstance(x, Address) else not x.buffers
+            for x in call.operands
+        )
+    )
 
 
 def kernels_in(stmt: Stmt) -> Iterator[Stmt]:

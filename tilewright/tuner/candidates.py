@@ -59,10 +59,11 @@ def _candidate(kernel: Kernel, sch: Schedule, chooser: Chooser) -> Candidate:
 
 
 def compile_candidate(kernel: Kernel, trace: TraceJSON) -> Binary:
-    return compile_schedule(kernel, kernel.replay(trace), kernel.quick)
+    return compile_schedule(kernel, kernel.replay(trace), quick=not kernel.hand_written)
 
 
 def compile_schedule(kernel: Kernel, sch: Schedule, quick: bool = True) -> Binary:
     target, threads = kernel.context.target, kernel.context.threads
-    built = BuiltModule({"main": lower_func(sch.func, target)}, target, threads, quick)
+    lowered = lower_func(sch.func, target, hand_written=kernel.hand_written)
+    built = BuiltModule({"main": lowered}, target, threads, quick)
     return Binary(built.object_file, built.signatures["main"], sch.parameter_layouts)

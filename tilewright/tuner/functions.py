@@ -59,4 +59,5 @@ def function_task(
         if not isinstance(value, int | np.integer) or value < 1:
             raise ArgumentError(f"the typical value of {name!r} must be a positive whole number")
         sizes[variables[name]] = int(value)
-    return Task(func.name, [Kernel("direct", func, Context(target, threads, sizes), quick=False)])
+    context = Context(target, threads, sizes)
+    return Task(func.name, [Kernel("direct", func, context, hand_written=True)])

@@ -34,7 +34,7 @@ class Kernel:
     context: Context
     constants: Mapping[int, Callable[[], Array]] = field(default_factory=dict)  # by parameter
     rules: Sequence[Rule] | None = None  # a user's space, in place of the target's
-    quick: bool = True  # as for `build`: a candidate is compiled as the winner will be
+    hand_written: bool = False  # so its candidates are compiled as `build` will compile the winner
 
     @cached_property
     def digest(self) -> str:
@@ -99,7 +99,7 @@ class Kernel:
     def _pickled(self) -> bytes:
         import cloudpickle
 
-        fields: object = (self.variant, self.func, self.context, {}, self.rules, self.quick)
+        fields: object = (self.variant, self.func, self.context, {}, self.rules, self.hand_written)
         try:
             return bytes(cloudpickle.dumps(fields))
         except (pickle.PicklingError, TypeError) as error:

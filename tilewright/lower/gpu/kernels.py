@@ -16,7 +16,6 @@ from tilewright.tir import (
     Attr,
     Call,
     Const,
-    Evaluate,
     For,
     If,
     Let,
@@ -26,8 +25,9 @@ from tilewright.tir import (
     Stmt,
     Var,
 )
-from tilewright.tir.expr import ONE, ZERO
+from tilewright.tir.expr import ONE
 from tilewright.tir.intrinsics import ceildiv
+from tilewright.tir.kernels import is_for_the_host, launches
 from tilewright.tir.stmt import NOTHING, guarded, seq
 from tilewright.tir.threads import BLOCK, THREAD, is_bound
 from tilewright.tir.visit import expressions, subexpressions, substitute, walk, with_children
@@ -44,42 +44,19 @@ def map_threads(func: PrimFunc, target: Target) -> Stmt:
     def visit(stmt: Stmt, analyzer: Analyzer) -> Stmt:
         if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL and not stmt.extent.buffers:
             stmt = _spread(stmt)
-        if stmt is NOTHING or _is_for_the_host(stmt):
+        if stmt is NOTHING or is_for_the_host(stmt):
             return stmt
-        if is_bound(stmt) or not _launches(stmt) or any(e.buffers for e in expressions(stmt)):
+        if is_bound(stmt) or not launches(stmt) or any(e.buffers for e in expressions(stmt)):
             return _kernel(stmt, analyzer)
         if isinstance(stmt, Seq):
-            runs = [(launches, list(run)) for launches, run in groupby(stmt.stmts, _launches)]
-            parts = (part for launches, run in runs for part in (run if launches else [seq(run)]))
+            runs = [(on_host, list(run)) for on_host, run in groupby(stmt.stmts, launches)]
+            parts = (part for on_host, run in runs for part in (run if on_host else [seq(run)]))
             return seq(visit(part, analyzer) for part in parts)
         if isinstance(stmt, Allocate | Attr | For | If):
             return descend(stmt, analyzer, visit)
         return _kernel(stmt, analyzer)
 
     return visit(func.body, Analyzer.of(func))
-
-
-def _launches(stmt: Stmt) -> bool:
-    """Whether the host has more to do for `stmt` than to launch one thread."""
-    return _is_for_the_host(stmt) or any(
-        is_bound(inner)
-        or getattr(inner, "kind", None) is LoopKind.PARALLEL
-        or (_is_for_the_host(inner) and inner.value.op == "kernel")  # type: ignore[attr-defined]
-        for inner in walk(stmt)
-    )
-
-
-def _is_for_the_host(stmt: Stmt) -> bool:
-    """Whether `stmt` checks sizes, or calls another function on whole buffers."""
-    call = stmt.value if isinstance(stmt, Evaluate) else None
-    return (
-        isinstance(call, Call)
-        and call.op in ("require", "kernel")
-        and all(
-            all(at is ZERO for at in x.indices) if isinstance(x, Address) else not x.buffers
-            for x in call.operands
-        )
-    )
 
 
 def _require_no_calls(kernel: Stmt) -> None:
