@@ -58,7 +58,10 @@ EXAMPLES = {  # for each rule: dividend, divisor, ranges, conditions
         (x * 4 + y * 3 + r, Const(8), {x: WIDE, y: range(2), r: range(3)}, y * 3 + r < 4),
     ],
     "nested_remainder": [(x % 12, Const(4), {x: WIDE})],
-    "nested_quotient": [(x // 3 + 1, Const(2), {x: WIDE})],
+    "nested_quotient": [
+        (x // 3 + 1, Const(2), {x: WIDE}),
+        (x // 3 + r * 5, Const(2), {x: WIDE, r: range(-2, 3)}),
+    ],
     "multiple_of_sum": [(x * (n + 2) + r, n + 2, {x: WIDE, r: range(3), n: SIZES})],
 }
 

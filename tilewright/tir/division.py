@@ -99,14 +99,13 @@ def nested_remainder(facts: Facts, x: Linear, d: Linear) -> Division | None:
 
 
 def nested_quotient(facts: Facts, x: Linear, d: Linear) -> Division | None:
-    """(y // a + c) // d  ->  (y + c * a) // (a * d)"""
-    if len(x.terms) != 1:
+    """(y // a + r) // d  ->  (y + r * a) // (a * d)"""
+    units = (atom for atom, coefficient in x.terms.items() if coefficient == 1)
+    inner = [(atom, parts) for atom in units if (parts := by_constant(atom, "//"))]
+    if len(inner) != 1:
         return None
-    ((atom, coefficient),) = x.terms.items()
-    if coefficient != 1 or not (inner := by_constant(atom, "//")):
-        return None
-    y, a = inner
-    return divide(facts, y + x.const * a, d * a)[0], _irreducible("%", x, d)
+    ((atom, (y, a)),) = inner
+    return divide(facts, y.plus(x - linear(atom), a), d * a)[0], _irreducible("%", x, d)
 
 
 def multiple_of_sum(facts: Facts, x: Linear, d: Linear) -> Division | None:
