@@ -18,8 +18,12 @@ L2_BYTES_PER_CYCLE = 48
 FAR_BYTES_PER_CYCLE = 10  # from the shared cache or memory
 COLD_BYTES_PER_CYCLE = 8  # from memory, while the other cores read too
 STREAM_BYTES_PER_CYCLE = 16  # the same, where much of the wait hides behind arithmetic
+UNCACHED_BYTES_PER_CYCLE = 4  # the same, for the many rows of a tile, which nothing fetches ahead
 TRADED_BYTES_PER_CYCLE = 6  # from another core's cache
+FRESH_BYTES_PER_CYCLE = 0.5  # of pages that the system has to supply
+HEAP_BYTES = 30 << 20  # a larger temporary is given back to the system after each call
 USABLE_CACHE = 0.6
+SHARED_CACHE = 6  # what a core can keep in it, over the size of its own
 TASK_CYCLES = 150
 BARRIER_CYCLES = 3000
 L1_WAYS, L1_WAY_BYTES = 8, 4096
@@ -179,6 +183,8 @@ class _Cut:
                 strip < cache,
             )
         row_reads = self.panels if block > cache else row_reads
+        if block > SHARED_CACHE * self.context.target.l2_bytes:
+            row_reads *= STREAM_BYTES_PER_CYCLE / UNCACHED_BYTES_PER_CYCLE
         column_reads = min(threads / across, self.row_blocks) if columns_stay else self.row_blocks
         # The kernels before and after go by rows. Threads that go across take each other's lines.
         traded = rows * (across - 1) + product.result_bytes / product.batch * (1 - 1 / across)
@@ -225,7 +231,9 @@ def task_shapes(
     grid = [*product.rows[:-1], -(-product.rows[-1] // tile[0])] if product.rows else []
     panels = -(-product.vectors // tile[1])
     staged = staging.rows_cycles + staging.columns_cycles
-    spilled = 2 * (staging.rows_bytes + staging.columns_bytes) / FAR_BYTES_PER_CYCLE
+    whole = staging.rows_bytes + staging.columns_bytes
+    spilled = 2 * whole / FAR_BYTES_PER_CYCLE
+    spilled += whole / FRESH_BYTES_PER_CYCLE if whole > HEAP_BYTES else 0
     apart = (staged + spilled) / context.threads + BARRIER_CYCLES
     costs = {}
     for height in block_sizes(grid):
