@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tilewright import te
 from tilewright.graph.ir import Value, cell_total, in_order
+from tilewright.graph.variants import winograd_tiles
 from tilewright.ops import movement, product, window
 from tilewright.ops.operator import Kind
 from tilewright.ops.quantize import dequantize
@@ -30,6 +31,15 @@ def _row_rank(value: Value) -> int | None:
         return None
     rank = value.ndim - len(axes := value.attrs["axes"])
     return rank if all(axis >= rank for axis in axes) else None
+
+
+def _scatters_tiles(value: Value, anchor: Value) -> bool:
+    """Whether `value` splits or joins the axes of Winograd's tiles.
+
+    No proof would then find the cells that one tile gives, so threads could not share the tiles.
+    """
+    reshapes = value.op is movement.reshape and not {*value.shape} <= {ONE, *anchor.shape}
+    return reshapes and bool(winograd_tiles(anchor))
 
 
 def is_anchor(value: Value) -> bool:
@@ -138,6 +148,7 @@ class _Fusion:
                 fits = all(operand.shape == value.shape for operand in inside)
             else:
                 fits = value.kind is Kind.PERMUTATION and sum(unread.values()) == 1
+                fits = fits and not _scatters_tiles(value, anchor)
             if not fits or value in self.claimed:
                 break
             for operand in inside:

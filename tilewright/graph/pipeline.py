@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.graph import algebra, groups, layout, narrow, qdq, transformer
+from tilewright.graph import algebra, dilation, groups, layout, narrow, qdq, transformer
 from tilewright.graph.ir import Graph
 from tilewright.graph.safety import ROUNDED_LATER, rounds_across_bodies
 
@@ -19,6 +19,7 @@ PASSES = [
     algebra.fold_pads,
     algebra.drop_idle_taps,
     algebra.fold_channel_arithmetic,
+    dilation.split_phases,
     algebra.avoid_divisions,
     algebra.round_products,
     layout.merge_reshapes,

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from tilewright.graph.fusion import is_anchor
 from tilewright.graph.ir import Value, apply
 from tilewright.ops import movement, window, winograd
+from tilewright.ops.operator import Kind
 from tilewright.ops.sizes import simplify, static
 from tilewright.tir.expr import ONE, TRUE
 
@@ -13,9 +13,9 @@ WIDE_GROUP = 8  # channels
 
 
 def rivals(nodes: list[Value]) -> Iterator[tuple[str, dict[Value, Value]]]:
-    """The variants beside `direct`, by name, with what each swaps. The last node is the root."""
+    """The variants beside `direct`, by name, with what each swaps."""
     for value in nodes:
-        for tile in _winograd_tiles(value, root=nodes[-1]):
+        for tile in winograd_tiles(value):
             yield f"winograd{tile}", {value: _as_winograd(value, tile)}
     for value in filter(_has_narrow_groups, nodes):
         yield "narrow", {value: apply(window.narrow_conv, *value.inputs, **value.attrs)}
@@ -32,7 +32,7 @@ def _suits_planes(value: Value, nodes: list[Value]) -> bool:
             return False
     elif value.op is not window.conv or all(extent is ONE for extent in value.shape[1:-1]):
         return False
-    alone = sum(map(is_anchor, nodes)) == 1
+    alone = sum(node.kind is Kind.CONTRACTION for node in nodes) == 1
     return alone and any(node.op is movement.transpose for node in nodes)
 
 
@@ -47,11 +47,10 @@ def _has_narrow_groups(value: Value) -> bool:
     return widths is not None and widths != (1, 1) and 0 < widths[1] < WIDE_GROUP
 
 
-def _winograd_tiles(value: Value, root: Value) -> Sequence[int]:
+def winograd_tiles(value: Value) -> Sequence[int]:
+    """The sizes of tile in which Winograd's algorithm can compute `value`."""
     if value.op is not window.conv or value.dtype != "float32" or not value.inputs[1].is_constant:
         return ()
-    if static(value.shape[1:]) is None and not {*root.shape} <= {*value.shape}:
-        return ()  # after a shuffle of pixels, no proof finds the cells that one tile gives
     if (widths := _group_widths(value)) and widths[0] < WIDE_GROUP:
         return ()  # its products are too short to pay for the transforms
     size = value.attrs["windows"][-1].size
